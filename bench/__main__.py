@@ -1,0 +1,39 @@
+"""Run the benchmarks, print a table and draw a chart. Other arguments go to pytest, as -k does."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from bench import report
+
+FOLDER = Path(__file__).parent
+# glibc then keeps freed memory, so no contender pays for page faults.
+WARM_ALLOCATOR = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--out", type=Path, default=FOLDER / "out", help="where results go")
+    parser.add_argument("--warm-allocator", action="store_true", help="never return freed memory")
+    args, pytest_args = parser.parse_known_args()
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    rows = args.out / "rows.json"
+    command = [sys.executable, "-m", "pytest", str(FOLDER), "-q", "--benchmark-quiet"]
+    command += ["--disable-warnings", f"--benchmark-json={rows}", *pytest_args]
+    extra = {"GLIBC_TUNABLES": WARM_ALLOCATOR} if args.warm_allocator else {}
+    if status := subprocess.call(command, env=os.environ | extra):
+        return status
+
+    hardware, families = report.read(rows)
+    table = report.table(hardware, families)
+    (args.out / "table.md").write_text(table + "\n")
+    report.chart(hardware, families, args.out / "chart.png")
+    print(f"{table}\n\nThe rows, the table and the chart are in {args.out}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,96 @@
+// Each activation and its derivative.
+#pragma once
+
+#include "common/math.h"
+
+namespace fastreg {
+
+struct Activation {
+  enum Kind { None, Relu, Relu6, LeakyRelu, Silu, Gelu, GeluTanh, Hardswish };
+  Kind kind = None;
+  double slope = 0;  // of LeakyRelu
+
+  // The derivative is 0 or 1, so one mask bit can stand in for the input in the backward pass.
+  FASTREG_INLINE bool is_gate() const { return kind == Relu || kind == Relu6; }
+};
+
+// The functors below are what kernels are specialised on. Each has `value(z)` and
+// `gradient(z, g)`, which is g times the derivative at z.
+
+template <class V>
+struct Identity {
+  static constexpr bool kGate = false;
+  FASTREG_INLINE explicit Identity(Activation) {}
+  FASTREG_INLINE V value(V z) const { return z; }
+  FASTREG_INLINE V gradient(V, V g) const { return g; }
+};
+
+// ReLU and ReLU6. ReLU's ceiling is NaN, which no comparison reaches, not even from infinity.
+template <class V>
+struct Gate {
+  static constexpr bool kGate = true;
+  V ceiling;
+
+  FASTREG_INLINE explicit Gate(Activation a)
+      : ceiling(splat<V>(a.kind == Activation::Relu6 ? 6 : NAN)) {}
+  FASTREG_INLINE V value(V z) const { return clamp(z, V{}, ceiling); }
+  FASTREG_INLINE auto closed(V z) const { return (z <= V{}) | (z >= ceiling); }
+  FASTREG_INLINE V gradient(V z, V g) const { return z <= V{} ? V{} : z >= ceiling ? V{} : g; }
+};
+
+// The rest, chosen at run time: a predictable branch costs little beside an exponential, and each
+// specialisation is build time that users wait for.
+template <class V>
+struct Curve {
+  using S = typename Math<V>::Scalar;
+  static constexpr bool kGate = false;
+  static constexpr S kSqrtHalf = 0.70710678118654752440;
+  static constexpr S kNormalPeak = 0.39894228040143267794;  // 1 / sqrt(2 pi)
+  // (1 + tanh(u)) / 2 = sigmoid(2u), and for GELU 2u = z * (kLinear + kCubic * z^2).
+  static constexpr S kLinear = 1.59576912160573071176;
+  static constexpr S kCubic = 1.59576912160573071176 * 0.044715;
+
+  Activation::Kind kind;
+  S slope;
+
+  FASTREG_INLINE explicit Curve(Activation a) : kind(a.kind), slope(static_cast<S>(a.slope)) {}
+
+  FASTREG_INLINE V value(V z) const {
+    if (kind == Activation::LeakyRelu) return z > V{} ? z : z * slope;
+    if (kind == Activation::Hardswish) return z * (clamp(z + 3, V{}, splat<V>(6)) * S(1.0 / 6));
+    if (kind == Activation::Gelu) return z * normal_cdf(z);
+    return z / (Math<V>::exp(-logit(z)) + 1);
+  }
+
+  FASTREG_INLINE V gradient(V z, V g) const {
+    if (kind == Activation::LeakyRelu) return z > V{} ? g : g * slope;
+    if (kind == Activation::Hardswish) {
+      return z <= -3 ? V{} : z >= 3 ? g : g * madd(z, splat<V>(1.0 / 3), splat<V>(0.5));
+    }
+    if (kind == Activation::Gelu) {
+      return g * madd(z * kNormalPeak, Math<V>::exp(z * z * S(-0.5)), normal_cdf(z));
+    }
+    const V s = 1 / (Math<V>::exp(-logit(z)) + 1);
+    const V rate = kind == Activation::Silu ? z : cubic(z, 3 * kCubic);  // z * logit'(z)
+    return g * s * madd(rate, 1 - s, splat<V>(1));
+  }
+
+ private:
+  static FASTREG_INLINE V cubic(V z, S c) {
+    return z * madd(z * z, splat<V>(c), splat<V>(kLinear));
+  }
+  static FASTREG_INLINE V normal_cdf(V z) {
+    return madd(Math<V>::erf(z * kSqrtHalf), splat<V>(0.5), splat<V>(0.5));
+  }
+  FASTREG_INLINE V logit(V z) const { return kind == Activation::Silu ? z : cubic(z, kCubic); }
+};
+
+// Calls `f` with the functor for `a`.
+template <class V, class F>
+void with_activation(Activation a, F&& f) {
+  if (a.kind == Activation::None) return f(Identity<V>(a));
+  if (a.is_gate()) return f(Gate<V>(a));
+  return f(Curve<V>(a));
+}
+
+}  // namespace fastreg

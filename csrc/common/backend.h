@@ -1,0 +1,136 @@
+// The contract between the ops and a back end. Every array is dense, all arrays of one call share
+// one dimension order, and everything has been checked and allocated. No call has zero elements.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "common/activation.h"
+#include "common/philox.h"
+#include "common/sgd.h"
+
+namespace fastreg {
+
+enum class DType { Float32, Float64, BFloat16, Float16 };
+
+// Null when absent or not wanted. It may have any alignment that its dtype allows.
+struct Array {
+  void* data = nullptr;
+  DType dtype = DType::Float32;
+  explicit operator bool() const { return data != nullptr; }
+};
+
+// One dimension of a dense array: element i lies at index (i / stride) % size along it.
+struct Axis {
+  int64_t size = 1;
+  int64_t stride = 1;
+};
+
+// One bit an element, least significant first, padded with zeros.
+//
+// A forward pass draws the bits if `draw` is set. If `gate` is set, it then clears (or, with no
+// draw, writes) them where its ReLU or ReLU6 is closed. A backward pass only reads them.
+struct Mask {
+  uint8_t* bits = nullptr;
+  double p = 0;  // above 0, elements are multiplied by their bit and by keep_scale(p)
+  bool draw = false;
+  bool gate = false;
+  Key key{};
+};
+
+// Sample n is multiplied by `scale` if uniform[n] >= p, else by zero.
+struct DropPath {
+  const float* uniform = nullptr;
+  Axis samples;
+  double p = 0;
+  double scale = 1;
+};
+
+// y = residual + path * mask * activation(x + bias)
+struct DropoutForward {
+  int64_t numel;
+  Array x;
+  Array bias;  // along the innermost dimension
+  int64_t bias_size;
+  Activation activation;
+  Mask mask;
+  DropPath path;
+  Array residual;  // of y's dtype
+  Array y;         // of x's dtype, or float32 beside 16-bit x; may be x itself
+};
+
+struct DropoutBackward {
+  int64_t numel;
+  Array grad_y;
+  Array x;  // with bias, present only if there is an activation to recompute
+  Array bias;
+  int64_t bias_size;
+  Activation activation;
+  Mask mask;
+  DropPath path;
+  Array grad_x;
+  Array grad_bias;
+};
+
+// y = mask * activation(path * batch_norm(x) + residual)
+//
+// Arrays of x's size have x's dtype; arrays with one value a channel may have any.
+struct BatchNorm {
+  int64_t numel;
+  Axis channels;
+  bool training;  // the statistics are the batch's own
+  Array x;
+  Array weight;
+  Array bias;
+  Array residual;
+  Array statistics;  // [3, C] in the arithmetic type: the fields of `Statistics`
+  Activation activation;
+  Mask mask;
+  DropPath path;
+};
+
+struct BatchNormForward : BatchNorm {
+  Array running_mean;  // updated in training, else read
+  Array running_var;
+  int64_t* batches;  // incremented, if present
+  bool cumulative;   // the momentum is 1 / batches, after the increment
+  double momentum;
+  double eps;
+  Array y;
+};
+
+struct BatchNormBackward : BatchNorm {
+  Array grad_y;
+  Array grad_x;
+  Array grad_residual;
+  Array grad_weight;
+  Array grad_bias;
+};
+
+struct SgdTensor {
+  int64_t numel;
+  int64_t row;  // elements in a max-norm row; 0 if there is no limit
+  Array param;
+  void* grad;           // of param's dtype
+  void* buffer;         // likewise; null without momentum
+  float* compensation;  // null unless 16-bit with Kahan summation
+  bool first;           // the buffer is uninitialised
+  const SgdOptions* options;
+};
+
+// No two arrays overlap.
+struct SgdStep {
+  std::span<const SgdTensor> tensors;
+  const float* grad_scale;  // if present, gradients are divided by it in place
+  const float* found_inf;   // if present and not zero, nothing is changed
+};
+
+struct Backend {
+  void (*dropout_forward)(const DropoutForward&);
+  void (*dropout_backward)(const DropoutBackward&);
+  void (*batch_norm_forward)(const BatchNormForward&);
+  void (*batch_norm_backward)(const BatchNormBackward&);
+  void (*sgd_step)(const SgdStep&);
+};
+
+}  // namespace fastreg

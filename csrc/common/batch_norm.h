@@ -1,0 +1,70 @@
+// BatchNorm's formulas for one channel. `A` is the arithmetic type: double for double input, else
+// float. With d = x - mean_high:
+//
+//   z  = d * scale + shift
+//   dx = g * scale + d * slope + offset
+#pragma once
+
+#include "common/math.h"
+
+namespace fastreg {
+
+// Sums are taken around a pivot, so that a large mean costs no digits. The median of three samples
+// is near the mean even beside an outlier, and is exact for a constant channel.
+template <class A>
+FASTREG_INLINE A median(A a, A b, A c) {
+  return clamp(c, a < b ? a : b, a < b ? b : a);
+}
+
+struct Moments {
+  double pivot;
+  double excess;  // mean - pivot
+  double variance;
+
+  // From the means of (x - pivot) and of its square.
+  static FASTREG_INLINE Moments around(double pivot, double first, double second) {
+    const double variance = second - first * first;
+    return {pivot, first, variance < 0 ? 0 : variance};
+  }
+
+  FASTREG_INLINE double mean() const { return pivot + excess; }
+
+  // The variance lost over four bits to cancellation: sum again, around mean().
+  FASTREG_INLINE bool pivot_was_poor() const { return excess * excess > 16 * variance; }
+};
+
+// What the forward pass saves. The mean is two numbers: one float is off by 0.03 at 1e6.
+template <class A>
+struct Statistics {
+  A mean_high, mean_low, invstd;
+
+  static FASTREG_INLINE Statistics of(Moments m, double eps) {
+    const A high = static_cast<A>(m.mean());
+    return {high, static_cast<A>((m.pivot - high) + m.excess),
+            static_cast<A>(1 / std::sqrt(m.variance + eps))};
+  }
+
+  FASTREG_INLINE A scale(A weight) const { return weight * invstd; }
+  FASTREG_INLINE A shift(A weight, A bias) const { return bias - mean_low * scale(weight); }
+};
+
+template <class A>
+struct ChannelGradient {
+  A weight, bias, slope, offset;
+
+  // From the sums of g and g * d. `share` is 1 / count, or 0 if the statistics are constants.
+  static FASTREG_INLINE ChannelGradient of(Statistics<A> s, A scale, double sum_g, double sum_gd,
+                                           double share) {
+    const double weight = (sum_gd - s.mean_low * sum_g) * s.invstd;
+    const double slope = -weight * share * s.invstd * scale;
+    const double offset = -sum_g * share * scale - slope * s.mean_low;
+    return {static_cast<A>(weight), static_cast<A>(sum_g), static_cast<A>(slope),
+            static_cast<A>(offset)};
+  }
+};
+
+FASTREG_INLINE double moving_average(double running, double batch, double momentum) {
+  return (1 - momentum) * running + momentum * batch;
+}
+
+}  // namespace fastreg

@@ -1,0 +1,46 @@
+// The arithmetic that formulas are written in. `V` is float, double or a SIMD vector of either.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define FASTREG_INLINE __host__ __device__ __forceinline__
+#else
+#define FASTREG_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace fastreg {
+
+// The operations that have no operator. A back end specialises this for its vector types.
+template <class V>
+struct Math {
+  using Scalar = V;
+  static FASTREG_INLINE V fma(V a, V b, V c) { return std::fma(a, b, c); }
+  static FASTREG_INLINE V exp(V x) { return std::exp(x); }
+  static FASTREG_INLINE V erf(V x) { return std::erf(x); }
+};
+
+// `x` in every lane. Subtracting zero keeps the sign of -0, which adding it would not.
+template <class V, class S>
+FASTREG_INLINE V splat(S x) {
+  return static_cast<typename Math<V>::Scalar>(x) - V{};
+}
+
+// Builds turn contraction off and spell each fused multiply-add, so that the backward pass
+// recomputes the very bits that the forward pass gated on.
+template <class V>
+FASTREG_INLINE V madd(V a, V b, V c) {
+  return Math<V>::fma(a, b, c);
+}
+
+template <class V>
+FASTREG_INLINE V clamp(V x, V low, V high) {  // NaN passes through
+  x = low > x ? low : x;
+  return high < x ? high : x;
+}
+
+FASTREG_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+FASTREG_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+}  // namespace fastreg

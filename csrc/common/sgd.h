@@ -1,0 +1,68 @@
+// The SGD update of one weight.
+#pragma once
+
+#include "common/math.h"
+
+namespace fastreg {
+
+struct SgdOptions {
+  double lr, momentum, dampening, weight_decay, l1;
+  double max_norm;  // infinity: off
+  bool nesterov, maximize, decoupled, proximal;
+};
+
+// A weight is `value + rest`. `rest` is what 16-bit storage could not hold, and the step is added
+// to it first, where a small step is not rounded away.
+template <class V>
+struct Weight {
+  V value, rest;
+  FASTREG_INLINE V total() const { return value + rest; }
+};
+
+template <class V>
+struct SgdRule {
+  using S = typename Math<V>::Scalar;
+  S lr, sign, momentum, intake, l2, decay, l1, shrink;
+  bool has_momentum, first, nesterov;
+
+  // `first`: the momentum buffer holds nothing yet.
+  FASTREG_INLINE SgdRule(const SgdOptions& o, bool first)
+      : lr(o.lr),
+        sign(o.maximize ? -1 : 1),
+        momentum(o.momentum),
+        intake(1 - o.dampening),
+        l2(o.decoupled ? 0 : o.weight_decay),
+        decay(o.decoupled ? o.weight_decay : 0),
+        l1(o.proximal ? 0 : o.l1),
+        shrink(o.proximal ? o.lr * o.l1 : 0),
+        has_momentum(o.momentum != 0),
+        first(first),
+        nesterov(o.nesterov) {}
+
+  // Terms that are off are skipped and not multiplied by zero, which would turn Inf into NaN.
+  FASTREG_INLINE Weight<V> step(Weight<V> w, V grad, V& buffer) const {
+    const V before = w.total();
+    V g = grad * sign;
+    if (l2 != 0) g = madd(before, splat<V>(l2), g);
+    if (l1 != 0) g += before > 0 ? splat<V>(l1) : before < 0 ? splat<V>(-l1) : V{};
+    if (has_momentum) {
+      buffer = first ? g : madd(g, splat<V>(intake), buffer * momentum);
+      g = nesterov ? madd(buffer, splat<V>(momentum), g) : buffer;
+    }
+    if (decay != 0) g = madd(before, splat<V>(decay), g);
+    w.rest = madd(g, splat<V>(-lr), w.rest);
+    if (shrink != 0) {
+      const V after = w.total();
+      const V pull = clamp(after, splat<V>(-shrink), splat<V>(shrink));
+      w.rest = pull == after ? -w.value : w.rest - pull;
+    }
+    return w;
+  }
+};
+
+// What torch.renorm multiplies a row by, once its norm is known to exceed the limit.
+FASTREG_INLINE double max_norm_factor(double norm, double max_norm) {
+  return max_norm / (norm + 1e-7);
+}
+
+}  // namespace fastreg

@@ -1,0 +1,278 @@
+#include "common/batch_norm.h"
+
+#include "cpu/channels.h"
+#include "cpu/kernels.h"
+#include "cpu/mask.h"
+
+namespace fastreg::cpu {
+namespace {
+
+// The rows of a coefficient table; see common/batch_norm.h.
+enum Row { kMean, kScale, kShift, kSlope, kOffset };
+
+// A group's part of the saved statistics.
+template <class A>
+struct Saved {
+  A *mean_high, *mean_low, *invstd;
+
+  Saved(const BatchNorm& a, const Group& group)
+      : mean_high(static_cast<A*>(a.statistics.data) + group.first),
+        mean_low(mean_high + a.channels.size),
+        invstd(mean_low + a.channels.size) {}
+
+  FASTREG_INLINE Statistics<A> get(int64_t c) const {
+    return {mean_high[c], mean_low[c], invstd[c]};
+  }
+  FASTREG_INLINE void set(int64_t c, Statistics<A> s) const {
+    mean_high[c] = s.mean_high, mean_low[c] = s.mean_low, invstd[c] = s.invstd;
+  }
+};
+
+// Fills the mean, scale and shift rows.
+template <class A>
+void normalize_rows(const BatchNorm& a, const Group& group, const Table<A>& table) {
+  const Saved<A> saved(a, group);
+  A *const mean = table[kMean], *const scale = table[kScale], *const shift = table[kShift];
+  read(a.weight, group.first, group.channels, scale, A(1));
+  read(a.bias, group.first, group.channels, shift, A(0));
+#pragma omp simd
+  for (int64_t c = 0; c < group.channels; ++c) {
+    mean[c] = saved.mean_high[c];
+    shift[c] = saved.get(c).shift(scale[c], shift[c]);
+    scale[c] = saved.get(c).scale(scale[c]);
+  }
+  table.spread(kMean, kShift + 1);
+}
+
+// Three samples of each channel, from different rows and away from the corners of a plane.
+template <class T>
+void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots) {
+  const int64_t inner = group.inner, row = a.channels.size * inner, rows = a.numel / row;
+  const auto sample = [&](int k) {
+    return static_cast<const T*>(a.x.data) + rows * (2 * k + 1) / 6 * row + group.first * inner +
+           inner * (2 * k + 3) / 11;
+  };
+  const T *x0 = sample(0), *x1 = sample(1), *x2 = sample(2);
+  if (inner == 1) {
+    return for_each_vector<Arithmetic<T>>(0, group.channels, [=](int64_t c, int n) FASTREG_LAMBDA {
+      store(pivots + c, median(load(x0 + c, n), load(x1 + c, n), load(x2 + c, n)));
+    });
+  }
+  for (int64_t c = 0; c < group.channels; ++c) {
+    pivots[c] = median<Arithmetic<T>>(x0[c * inner], x1[c * inner], x2[c * inner]);
+  }
+}
+
+void update_running(Array running, const Group& group, const double* batch, double momentum) {
+  if (!running) return;
+  with_dtype(running.dtype, [&]<class T>(T) {
+    const Scratch<Arithmetic<T>> memory(1, group.channels);
+    Arithmetic<T>* const values = memory[0];
+    read(running, group.first, group.channels, values);
+#pragma omp simd
+    for (int64_t c = 0; c < group.channels; ++c) {
+      values[c] = moving_average(values[c], batch[c], momentum);
+    }
+    write(running, group.first, group.channels, values);
+  });
+}
+
+template <class T, class A>
+void batch_statistics(const BatchNormForward& a, const Group& group, const Table<A>& table,
+                      double momentum) {
+  const Saved<A> saved(a, group);
+  const double count = a.numel / a.channels.size, share = 1 / count, eps = a.eps;
+  const double unbiased = count / (count - 1);
+  const auto body = [x = static_cast<const T*>(a.x.data)](int64_t i, int n, Coefficients<A, 1> k)
+                        FASTREG_LAMBDA {
+                          const Vec<A> d = load(x + i, n) - k[kMean];
+                          return Terms<A, 2>{d, d * d};
+                        };
+  choose_pivots<T>(a, group, saved.mean_high);
+  for (bool retried = false;; retried = true) {
+    std::copy_n(saved.mean_high, group.channels, table[kMean]);
+    table.spread(kMean, kMean + 1);
+    const Scratch<double> sums = sum_channels<1, 2>(group, table, body);
+    double *const first = sums[0], *const second = sums[1];
+    int64_t poor = 0;
+#pragma omp simd reduction(+ : poor)
+    for (int64_t c = 0; c < group.channels; ++c) {
+      const Moments m = Moments::around(saved.mean_high[c], first[c] * share, second[c] * share);
+      poor += m.pivot_was_poor();
+      saved.set(c, Statistics<A>::of(m, eps));
+      first[c] = m.mean();
+      second[c] = m.variance * unbiased;
+    }
+    if (poor && !retried) continue;
+    update_running(a.running_mean, group, first, momentum);
+    update_running(a.running_var, group, second, momentum);
+    return;
+  }
+}
+
+template <class A>
+void running_statistics(const BatchNormForward& a, const Group& group) {
+  const Saved<A> saved(a, group);
+  const Scratch<double> running(2, group.channels);
+  double *const mean = running[0], *const variance = running[1];
+  const double eps = a.eps;
+  read(a.running_mean, group.first, group.channels, mean);
+  read(a.running_var, group.first, group.channels, variance);
+#pragma omp simd
+  for (int64_t c = 0; c < group.channels; ++c) {
+    saved.set(c, Statistics<A>::of({mean[c], 0, variance[c]}, eps));
+  }
+}
+
+// Everything between the normalised value and the output. With kPlain there is only the
+// activation, and the tests for the rest are compiled out.
+template <class T, class Act, bool kPlain>
+struct Epilogue {
+  using A = Arithmetic<T>;
+  using V = Vec<A>;
+  const T* residual;
+  Act activation;
+  MaskLanes<A> mask;
+  PathLanes<A> path;
+
+  FASTREG_INLINE V activation_input(int64_t i, int n, V normalized) {
+    if constexpr (kPlain) return normalized;
+    const V z = path.apply(i, normalized);
+    return residual ? z + load(residual + i, n) : z;
+  }
+
+  FASTREG_INLINE V forward(int64_t i, int n, V normalized) {
+    const V z = activation_input(i, n, normalized);
+    return kPlain ? activation.value(z) : mask.forward(i, n, activation, z);
+  }
+
+  // The gradient of the normalised value. The residual's is stored if there is a place for it.
+  FASTREG_INLINE V backward(int64_t i, int n, V normalized, V g, T* grad_residual) {
+    if constexpr (!kPlain) g = mask.backward(i, n, g);
+    if constexpr (!std::is_same_v<Act, Identity<V>>) {
+      g = activation.gradient(activation_input(i, n, normalized), g);
+    }
+    if constexpr (kPlain) return g;
+    if (grad_residual) store(grad_residual + i, g, n);
+    return path.apply(i, g);
+  }
+};
+
+template <class T, class F>
+void with_epilogue(const BatchNorm& a, bool plain, F f) {
+  using A = Arithmetic<T>;
+  with_activation<Vec<A>>(a.activation, [&]<class Act>(Act activation) {
+    const auto call = [&]<bool kPlain>() {
+      f(Epilogue<T, Act, kPlain>{static_cast<const T*>(a.residual.data), activation,
+                                 MaskLanes<A>(a.mask), PathLanes<A>(a.path)});
+    };
+    if constexpr (!std::is_same_v<Act, Curve<Vec<A>>>) {
+      if (plain && !a.residual && !a.mask.bits && !a.path.uniform) {
+        return call.template operator()<true>();
+      }
+    }
+    call.template operator()<false>();
+  });
+}
+
+template <class T>
+void forward(const BatchNormForward& a, const Group& group, double momentum) {
+  using A = Arithmetic<T>;
+  const auto* x = static_cast<const T*>(a.x.data);
+  auto* y = static_cast<T*>(a.y.data);
+  const Table<A> table(group, 3);
+  if (a.training) {
+    batch_statistics<T>(a, group, table, momentum);
+  } else {
+    running_statistics<A>(a, group);
+  }
+  normalize_rows(a, group, table);
+
+  with_epilogue<T>(a, true, [&](auto epilogue) {
+    const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
+      store(y + i, epilogue.forward(i, n, madd(load(x + i, n) - k[kMean], k[kScale], k[kShift])),
+            n);
+    };
+    for_each_tile(group, [&](Tile tile) { map_tile<3>(group, tile, table, body); });
+  });
+}
+
+// Fills the slope and offset rows from the sums of g and g * d, and writes the parameters'
+// gradients.
+template <class A>
+void gradient_rows(const BatchNormBackward& a, const Group& group, const Scratch<double>& sums,
+                   const Table<A>& table) {
+  const Saved<A> saved(a, group);
+  const double share = a.training ? double(a.channels.size) / a.numel : 0;
+  const Scratch<A> memory(2, group.channels);
+  A *const weight = memory[0], *const bias = memory[1];
+  A *const slope = table[kSlope], *const offset = table[kOffset];
+  const double *sum_g = sums[0], *sum_gd = sums[1];
+  read(a.weight, group.first, group.channels, weight, A(1));
+#pragma omp simd
+  for (int64_t c = 0; c < group.channels; ++c) {
+    const Statistics<A> s = saved.get(c);
+    const auto g = ChannelGradient<A>::of(s, s.scale(weight[c]), sum_g[c], sum_gd[c], share);
+    weight[c] = g.weight, bias[c] = g.bias, slope[c] = g.slope, offset[c] = g.offset;
+  }
+  write(a.grad_weight, group.first, group.channels, weight);
+  write(a.grad_bias, group.first, group.channels, bias);
+  table.spread(kSlope, kOffset + 1);
+}
+
+template <class T>
+void backward(const BatchNormBackward& a, const Group& group) {
+  using A = Arithmetic<T>;
+  using V = Vec<A>;
+  const auto* x = static_cast<const T*>(a.x.data);
+  const auto* grad_y = static_cast<const T*>(a.grad_y.data);
+  auto* grad_x = static_cast<T*>(a.grad_x.data);
+  auto* grad_residual = static_cast<T*>(a.grad_residual.data);
+  const Table<A> table(group, 5);
+  normalize_rows(a, group, table);
+
+  with_epilogue<T>(a, !grad_residual, [&](auto epilogue) {
+    if (a.training || a.grad_weight || a.grad_bias) {
+      const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
+        const V d = load(x + i, n) - k[kMean];
+        const V g =
+            epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n), nullptr);
+        return Terms<A, 2>{g, g * d};
+      };
+      gradient_rows(a, group, sum_channels<3, 2>(group, table, body), table);
+    }
+    if (!grad_x) return;
+    const auto body = [=, training = a.training](int64_t i, int n,
+                                                 Coefficients<A, 5> k) mutable FASTREG_LAMBDA {
+      const V d = load(x + i, n) - k[kMean];
+      const V g = epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n),
+                                    grad_residual);
+      // In eval mode an element's gradient depends on no other, not even on a NaN.
+      const V centring = training ? madd(d, k[kSlope], k[kOffset]) : V{};
+      store(grad_x + i, madd(g, k[kScale], centring), n);
+    };
+    for_each_tile(group, [&](Tile tile) { map_tile<5>(group, tile, table, body); });
+  });
+}
+
+}  // namespace
+
+void batch_norm_forward(const BatchNormForward& a) {
+  if (a.mask.draw) {
+    for_each_tile(Plan::whole(a.numel, {}),
+                  [&](Tile tile) { draw_mask(a.mask, tile.begin, tile.begin + tile.length); });
+  }
+  if (a.batches) ++*a.batches;
+  const double momentum = a.cumulative ? 1.0 / *a.batches : a.momentum;
+  with_dtype(a.x.dtype, [&]<class T>(T) {
+    Plan(a.numel, a.channels).for_each_group([&](const Group& g) { forward<T>(a, g, momentum); });
+  });
+}
+
+void batch_norm_backward(const BatchNormBackward& a) {
+  with_dtype(a.x.dtype, [&]<class T>(T) {
+    Plan(a.numel, a.channels).for_each_group([&](const Group& g) { backward<T>(a, g); });
+  });
+}
+
+}  // namespace fastreg::cpu

@@ -1,0 +1,110 @@
+#include "cpu/channels.h"
+
+#include <numeric>
+
+namespace fastreg::cpu {
+namespace {
+
+constexpr int64_t kAlignment = 16;      // elements: the widest vector, and two bytes of mask
+constexpr int64_t kMinPlaneRun = 1024;  // elements that make a jump in memory worth its miss
+constexpr int64_t kMinColumnRun = 256;
+constexpr int64_t kFewRows = 512;  // up to here, merging parts would cost more than the jumps
+constexpr int64_t kMaxParts = 64;
+
+// A vector then touches two planes at most.
+bool is_planar(int64_t inner) { return inner >= kAlignment; }
+
+}  // namespace
+
+Plan::Plan(int64_t numel, Axis channels) : numel_(numel), channels_(channels) {
+  const int64_t inner = channels.stride, row = channels.size * inner;
+  rows_ = numel / row;
+  const int64_t run = std::max(is_planar(inner) ? kMinPlaneRun : kMinColumnRun, kGrain / rows_);
+  group_size_ = round_up(ceil_div(run, inner), kAlignment / std::gcd(inner, kAlignment));
+  const int64_t groups = ceil_div(channels.size, group_size_);
+  const bool whole_bytes = row % 8 == 0 || rows_ == 1;  // else threads would share mask bytes
+  const bool pays = is_planar(inner) ? groups >= 8 || groups % 2 == 0 : rows_ <= kFewRows;
+  if (groups < 2 || !whole_bytes || !pays) group_size_ = channels.size;
+}
+
+Group Plan::group(int64_t index) const {
+  if (group_size_ == channels_.size) return whole(numel_, channels_);
+  const int64_t inner = channels_.stride, first = index * group_size_;
+  const int64_t count = std::min(group_size_, channels_.size - first), run = count * inner;
+  const Tile tile{first * inner, run, rows_, channels_.size * inner};
+  return {first, count, inner, run, is_planar(inner), tile, run};
+}
+
+Group Plan::whole(int64_t numel, Axis channels) {
+  const bool planar = is_planar(channels.stride);
+  // A short row is repeated until it fills whole vectors and is worth a loop.
+  int64_t period = channels.size * channels.stride;
+  if (!planar && period < kMinColumnRun) {
+    period = round_up(std::min(kMinColumnRun, numel), std::lcm(period, kAlignment));
+  }
+  // Each part pays for its own sums, so it must have many elements for each of them.
+  const int64_t least = std::max(kGrain, planar ? 256 * channels.size : 32 * period);
+  const int64_t parts = std::bit_floor<uint64_t>(std::clamp<int64_t>(numel / least, 1, kMaxParts));
+  const int64_t part_length = round_up(ceil_div(numel, parts), kAlignment);
+  return {0, channels.size, channels.stride, period, planar, {0, numel}, part_length};
+}
+
+template <class A>
+void Table<A>::spread(int first, int last) const {
+  if (group_.planar) return;
+  const int64_t inner = group_.inner, length = group_.period + kLanes<A>;
+  for (int j = first; j < last; ++j) {
+    A* const row = (*this)[j];
+    if (inner > 1) {
+      for (int64_t c = group_.channels - 1; c >= 0; --c)
+        std::fill_n(row + c * inner, inner, A(row[c]));
+    }
+    for (int64_t done = group_.channels * inner; done < length; done *= 2) {
+      std::copy_n(row, std::min(done, length - done), row + done);
+    }
+  }
+}
+
+namespace detail {
+
+template <class A>
+ColumnSums<A>::ColumnSums(const Group& group, int count, double* totals, int64_t pitch)
+    : Scratch<A>(count, group.period),
+      group_(group),
+      count_(count),
+      totals_(totals),
+      totals_pitch_(pitch) {
+  std::fill((*this)[0], (*this)[count], 0);
+}
+
+template <class A>
+void ColumnSums<A>::flush() {
+  const int64_t inner = group_.inner, row = group_.channels * inner;
+  const int64_t length = group_.period + kLanes<A>;
+  for (int s = 0; s < count_; ++s) {
+    double* const totals = totals_ + s * totals_pitch_;
+    for (int64_t start = 0; start < length; start += row) {
+      const A* const columns = (*this)[s] + start;
+      const int64_t size = std::min(row, length - start);
+      if (inner == 1) {
+#pragma omp simd
+        for (int64_t c = 0; c < size; ++c) totals[c] += columns[c];
+      } else {
+        for (int64_t c = 0, i = 0; i < size; ++c, i += inner) {
+          totals[c] += std::accumulate(columns + i, columns + std::min(i + inner, size), 0.0);
+        }
+      }
+    }
+  }
+  std::fill((*this)[0], (*this)[count_], 0);
+}
+
+template class ColumnSums<float>;
+template class ColumnSums<double>;
+
+}  // namespace detail
+
+template class Table<float>;
+template class Table<double>;
+
+}  // namespace fastreg::cpu

@@ -1,0 +1,262 @@
+// Walks over a dense array whose elements need per-channel coefficients. The loops here know no
+// formula: they call body(i, n, k) for the n elements at offset i, with k[j] holding each lane's
+// coefficient j. Vectors run on across channel boundaries, so they stay aligned with the mask's
+// bytes, and odd sizes waste no lanes.
+#pragma once
+
+#include <array>
+
+#include "cpu/memory.h"
+#include "cpu/parallel.h"
+
+namespace fastreg::cpu {
+
+// `count` runs of `length` elements, `stride` apart.
+struct Tile {
+  int64_t begin, length, count = 1, stride = 0;
+};
+
+// Consecutive channels that are processed together, and where their elements are.
+struct Group {
+  int64_t first, channels;
+  int64_t inner;   // consecutive elements of one channel
+  int64_t period;  // after this many elements of a run, the channels repeat
+  bool planar;     // coefficients are broadcast; else they are loaded from a table of one period
+  Tile tile;       // one run if the group has all channels
+
+  // How a group of one run is cut for threads. It depends on the shape alone, as does therefore
+  // the order of every sum.
+  int64_t part_length;
+  int64_t parts() const { return ceil_div(tile.length, part_length); }
+  Tile part(int64_t index) const {
+    const int64_t skip = index * part_length;
+    return {tile.begin + skip, std::min(part_length, tile.length - skip), tile.count, tile.stride};
+  }
+  int64_t phase(Tile t) const {
+    return t.begin == tile.begin ? 0 : (t.begin - tile.begin) % period;
+  }
+};
+
+// Splits the channels into groups small enough to stay in cache between two passes, where that
+// leaves long runs and enough groups for the threads. Otherwise there is one group, cut in parts.
+class Plan {
+ public:
+  Plan(int64_t numel, Axis channels);
+  Group group(int64_t index) const;
+  static Group whole(int64_t numel, Axis channels);  // the one group of all channels
+
+  template <class F>
+  void for_each_group(const F& f) const {
+    parallel_for(ceil_div(channels_.size, group_size_), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) f(group(index));
+    });
+  }
+
+ private:
+  int64_t numel_;
+  Axis channels_;
+  int64_t rows_, group_size_;
+};
+
+// A group's coefficients. Fill in rows of one value a channel, then spread() them.
+template <class A>
+class Table : public Scratch<A> {
+ public:
+  Table(const Group& group, int rows)
+      : Scratch<A>(rows, group.planar ? group.channels : group.period), group_(group) {}
+
+  // Puts rows [first, last) in the form that the loops read.
+  void spread(int first, int last) const;
+
+ private:
+  const Group& group_;
+};
+
+template <class A, int K>
+using Coefficients = std::array<Vec<A>, K>;
+
+template <class A, int S>
+using Terms = std::array<Vec<A>, S>;
+
+namespace detail {
+
+// A lane adds at most this many terms in float before its sum moves to a double.
+inline constexpr int kChain = 64;
+
+// {f(0), ..., f(N - 1)}, unrolled so that the array lives in registers.
+template <int N, class V, class F>
+FASTREG_INLINE std::array<V, N> each(F f) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) FASTREG_LAMBDA {
+    return std::array<V, N>{f(I)...};
+  }(std::make_integer_sequence<int, N>{});
+}
+
+// The body is taken by value: behind a reference, every store would force its fields to be
+// reloaded.
+template <int K, int S, class A, class Body>
+__attribute__((noinline)) void walk_planes(const Group& group, const Tile tile,
+                                           const Table<A>& table, Vec<double>* sums,
+                                           const Body& original) {
+  using V = Vec<A>;
+  constexpr int W = kLanes<A>;
+  Body body = original;
+  const A* const values = table[0];
+  const int64_t pitch = table.pitch(), inner = group.inner, channels = group.channels;
+  const int64_t phase = group.phase(tile), first = phase ? phase / inner : 0;
+  const auto add = [=](int64_t c, Terms<A, S> terms) FASTREG_LAMBDA {
+    each<S, int>([&](int s) FASTREG_LAMBDA { return sums[c * S + s] += widen_sum(terms[s]), 0; });
+  };
+
+  for (int64_t run = 0; run < tile.count; ++run) {
+    int64_t i = tile.begin + run * tile.stride, c = first;
+    const int64_t end = i + tile.length;
+    Terms<A, S> sum{};
+    for (int64_t edge = i - phase + (first + 1) * inner; i < end; edge += inner) {
+      const auto k =
+          each<K, V>([&](int j) FASTREG_LAMBDA { return splat<V>(values[j * pitch + c]); });
+      const int64_t stop = std::min(edge, end), next = c + 1 < channels ? c + 1 : 0;
+      while (true) {
+        const int64_t pause = S > 0 ? std::min(stop, i + kChain * W) : stop;
+        for (; i + W <= pause; i += W) {
+          const Terms<A, S> terms = body(i, W, k);
+          sum = each<S, V>([&](int s) FASTREG_LAMBDA { return sum[s] + terms[s]; });
+        }
+        if (pause == stop) break;
+        add(c, std::exchange(sum, {}));
+      }
+      Terms<A, S> carry{};
+      if (i < stop) {  // this vector ends in the next plane, or past the run
+        const int own = stop - i, n = std::min<int64_t>(W, end - i);
+        const Terms<A, S> terms =
+            body(i, n, each<K, V>([&](int j) FASTREG_LAMBDA {
+                   return first_lanes(own, k[j], splat<V>(values[j * pitch + next]));
+                 }));
+        sum = each<S, V>([&](int s)
+                             FASTREG_LAMBDA { return sum[s] + first_lanes(own, terms[s], V{}); });
+        carry = each<S, V>([&](int s) FASTREG_LAMBDA {
+          return first_lanes(own, V{}, first_lanes(n, terms[s], V{}));
+        });
+        i += W;
+      }
+      add(c, std::exchange(sum, carry));
+      c = next;
+    }
+    add(c, sum);
+  }
+}
+
+// Sums for each column of a table.
+template <class A>
+class ColumnSums : public Scratch<A> {
+ public:
+  ColumnSums(const Group& group, int count, double* totals, int64_t pitch);
+  void flush();  // adds the columns to their channels' totals, and clears them
+
+ private:
+  const Group& group_;
+  int count_;
+  double* totals_;
+  int64_t totals_pitch_;
+};
+
+template <int K, int S, class A, class Body>
+__attribute__((noinline)) void walk_columns(const Group& group, const Tile tile,
+                                            const Table<A>& table, ColumnSums<A>* sums,
+                                            const Body& original) {
+  using V = Vec<A>;
+  constexpr int W = kLanes<A>;
+  Body body = original;
+  const A* const values = table[0];
+  A* const columns = S > 0 ? (*sums)[0] : nullptr;
+  const int64_t pitch = table.pitch(), period = group.period, phase = group.phase(tile);
+  const auto visit = [&](int64_t i, int n, int64_t column) FASTREG_LAMBDA {
+    const Terms<A, S> terms = body(
+        i, n, each<K, V>([&](int j) FASTREG_LAMBDA { return load(values + j * pitch + column); }));
+    each<S, int>([&](int s) FASTREG_LAMBDA {
+      A* const sum = columns + s * pitch + column;
+      return store(sum, load(sum) + (n == W ? terms[s] : first_lanes(n, terms[s], V{}))), 0;
+    });
+  };
+
+  int laps = 0;
+  for (int64_t run = 0; run < tile.count; ++run) {
+    int64_t i = tile.begin + run * tile.stride, column = phase;
+    const int64_t end = i + tile.length;
+    while (i + W <= end) {
+      if (S > 0 && laps++ == kChain) sums->flush(), laps = 1;
+      const int64_t stop = std::min(end - W + 1, i + period - column);
+      for (; i < stop; i += W, column += W) visit(i, W, column);
+      if (column >= period) column -= period;
+    }
+    if (i < end) visit(i, end - i, column);
+  }
+}
+
+// Adds the body's terms over a tile to totals[s * pitch + channel].
+template <int K, int S, bool kPlanes, class A, class Body>
+void sum_tile(const Group& group, Tile tile, const Table<A>& table, double* totals, int64_t pitch,
+              const Body& body) {
+  if constexpr (kPlanes) {
+    if (group.planar) {
+      const Scratch<double> memory(1, group.channels * S * kLanes<double>);
+      auto* const sums = reinterpret_cast<Vec<double>*>(memory[0]);
+      std::fill_n(sums, group.channels * S, Vec<double>{});
+      walk_planes<K, S>(group, tile, table, sums, body);
+      for (int64_t c = 0; c < group.channels; ++c) {
+        for (int s = 0; s < S; ++s) totals[s * pitch + c] += sum_lanes(sums[c * S + s]);
+      }
+      return;
+    }
+  }
+  ColumnSums<A> sums(group, S, totals, pitch);
+  walk_columns<K, S>(group, tile, table, &sums, body);
+  sums.flush();
+}
+
+}  // namespace detail
+
+// Runs `body` on a tile of a group, with the table's first K rows. Callers whose channels are
+// always innermost clear kPlanes, and save compiling that loop.
+template <int K, bool kPlanes = true, class A, class Body>
+void map_tile(const Group& group, Tile tile, const Table<A>& table, Body body) {
+  const auto no_terms = [body](int64_t i, int n,
+                               const Coefficients<A, K>& k) mutable FASTREG_LAMBDA {
+    return body(i, n, k), Terms<A, 0>{};
+  };
+  if constexpr (kPlanes) {
+    if (group.planar) return detail::walk_planes<K, 0>(group, tile, table, nullptr, no_terms);
+  }
+  detail::walk_columns<K, 0, A>(group, tile, table, nullptr, no_terms);
+}
+
+// Calls f(tile) for tiles that cover the group, in parallel if it is the only one.
+template <class F>
+void for_each_tile(const Group& group, const F& f) {
+  if (group.tile.count > 1) return f(group.tile);
+  constexpr int64_t kStep = 256;
+  const Tile all = group.tile;
+  parallel_for(ceil_div(all.length, kStep), kGrain / kStep, [&](int64_t begin, int64_t end) {
+    f(Tile{all.begin + begin * kStep, std::min(end * kStep, all.length) - begin * kStep});
+  });
+}
+
+// Row s of the result is each channel's sum of body(...)[s].
+template <int K, int S, bool kPlanes = true, class A, class Body>
+Scratch<double> sum_channels(const Group& group, const Table<A>& table, const Body& body) {
+  const int64_t parts = group.parts();
+  Scratch<double> totals(parts * S, group.channels);
+  const int64_t size = S * totals.pitch();
+  parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part) {
+      std::fill_n(totals[part * S], size, 0.0);
+      detail::sum_tile<K, S, kPlanes>(group, group.part(part), table, totals[part * S],
+                                      totals.pitch(), body);
+    }
+  });
+  for (int64_t part = 1; part < parts; ++part) {
+    std::transform(totals[0], totals[S], totals[part * S], totals[0], std::plus<>());
+  }
+  return totals;
+}
+
+}  // namespace fastreg::cpu

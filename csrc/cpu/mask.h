@@ -1,0 +1,104 @@
+// Dropping elements and samples, one vector at a time.
+#pragma once
+
+#include "cpu/memory.h"
+
+namespace fastreg::cpu {
+
+// Draws the bits of elements [begin, end). `begin` is a multiple of 8, and so is `end` unless it
+// is the end of the mask.
+void draw_mask(const Mask& mask, int64_t begin, int64_t end);
+
+// A vector's position `i` is a multiple of 8, or of its number of lanes.
+template <class A>
+class MaskLanes {
+  using V = Vec<A>;
+
+ public:
+  explicit MaskLanes(const Mask& mask)
+      : bits_(mask.bits), scale_(keep_scale(mask.p)), drops_(mask.p > 0), gates_(mask.gate) {}
+
+  // A multiplication and not a selection, so that a dropped NaN or Inf shows.
+  FASTREG_INLINE V drop(int64_t i, int n, V v) const {
+    return v * where_bits(get(i, n), splat<V>(scale_));
+  }
+
+  // mask * activation(z)
+  template <class Act>
+  FASTREG_INLINE V forward(int64_t i, int n, const Act& activation, V z) const {
+    V y = activation.value(z);
+    if (drops_) y = drop(i, n, y);
+    if constexpr (Act::kGate) {
+      if (gates_) put(i, n, (drops_ ? get(i, n) : (1u << n) - 1) & ~to_bits(activation.closed(z)));
+    }
+    return y;
+  }
+
+  FASTREG_INLINE V backward(int64_t i, int n, V g) const {
+    if (drops_) return drop(i, n, g);
+    return bits_ ? where_bits(get(i, n), g) : g;
+  }
+
+ private:
+  FASTREG_INLINE uint32_t get(int64_t i, int n) const {
+    const uint8_t* byte = bits_ + (i >> 3);
+    if constexpr (kLanes<A> < 8) return *byte >> (i & 7);
+    if (kLanes<A> == 8 || n <= 8) return *byte;
+    uint16_t bits;
+    std::memcpy(&bits, byte, 2);
+    return bits;
+  }
+
+  FASTREG_INLINE void put(int64_t i, int n, uint32_t bits) const {
+    uint8_t* byte = bits_ + (i >> 3);
+    if constexpr (kLanes<A> < 8) {
+      // Drawn bits of later lanes are still to be read. Otherwise they are uninitialised.
+      const uint32_t own = ((1u << n) - 1) << (i & 7);
+      const uint32_t others = drops_ || (i & 7) ? *byte & ~own : 0;
+      *byte = others | (bits << (i & 7) & own);
+    } else if (kLanes<A> == 8 || n <= 8) {
+      *byte = bits;
+    } else {
+      std::memcpy(byte, &bits, 2);
+    }
+  }
+
+  uint8_t* bits_;
+  A scale_;
+  bool drops_, gates_;
+};
+
+// Remembers the last sample that it looked up, so each thread needs its own copy.
+template <class A>
+class PathLanes {
+  using V = Vec<A>;
+
+ public:
+  explicit PathLanes(const DropPath& path) : path_(path.uniform ? &path : nullptr) {}
+
+  FASTREG_INLINE V apply(int64_t i, V v) {
+    if (!path_) return v;
+    if (i >= begin_ && i + kLanes<A> <= end_) [[likely]] {
+      return v * factor_;
+    }
+    const Axis samples = path_->samples;
+    int64_t n = i / samples.stride;
+    end_ = n * samples.stride;
+    n %= samples.size;
+    V factors{};
+    for (; end_ < i + kLanes<A>; n = n + 1 < samples.size ? n + 1 : 0) {
+      begin_ = end_;
+      end_ += samples.stride;
+      factor_ = path_->uniform[n] >= path_->p ? path_->scale : 0;
+      factors = first_lanes(std::max<int64_t>(begin_ - i, 0), factors, splat<V>(factor_));
+    }
+    return v * factors;
+  }
+
+ private:
+  const DropPath* path_;
+  int64_t begin_ = 0, end_ = 0;
+  A factor_ = 0;
+};
+
+}  // namespace fastreg::cpu

@@ -1,0 +1,222 @@
+// Loads and stores for every dtype: widen on load, round once on store.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "common/backend.h"
+#include "cpu/simd.h"
+
+namespace fastreg::cpu {
+
+using c10::BFloat16;
+using c10::Half;
+
+// The type that arithmetic on T is done in.
+template <class T>
+using Arithmetic = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class T>
+using Wide = Vec<Arithmetic<T>>;
+
+// Calls `f` with a value of the C++ type of `dtype`.
+template <class F>
+void with_dtype(DType dtype, F&& f) {
+  switch (dtype) {
+    case DType::Float32:
+      return f(float{});
+    case DType::Float64:
+      return f(double{});
+    case DType::BFloat16:
+      return f(BFloat16{});
+    case DType::Float16:
+      return f(Half{});
+  }
+}
+
+namespace detail {
+
+using Words = Vec<uint32_t>;
+using Shorts = Vec<uint16_t, kLanes<float>>;
+
+FASTREG_INLINE Words extend(Shorts v) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return Words(_mm512_cvtepu16_epi32(__m256i(v)));
+#elif defined(CPU_CAPABILITY_AVX2)
+  return Words(_mm256_cvtepu16_epi32(__m128i(v)));
+#else
+  return __builtin_convertvector(v, Words);
+#endif
+}
+
+FASTREG_INLINE Shorts upper_halves(Words v) {
+  const auto shorts = cast_bits<Vec<uint16_t>>(v);
+  return [shorts]<int... I>(std::integer_sequence<int, I...>) FASTREG_LAMBDA {
+    return __builtin_shufflevector(shorts, shorts, (2 * I + 1)...);
+  }(std::make_integer_sequence<int, kLanes<float>>{});
+}
+
+// How a vector of T is stored.
+template <class T>
+struct Format {
+  using Stored = Vec<T>;
+  static FASTREG_INLINE Stored widen(Stored v) { return v; }
+  static FASTREG_INLINE Stored round(Stored v) { return v; }
+};
+
+template <>
+struct Format<BFloat16> {
+  using Stored = Shorts;
+  static FASTREG_INLINE Vec<float> widen(Shorts v) {
+    return cast_bits<Vec<float>>(extend(v) << 16);
+  }
+  static FASTREG_INLINE Shorts round(Vec<float> v) {
+    const Words bits = cast_bits<Words>(v);
+    const Words nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
+    return upper_halves(v == v ? nearest_even : Words{} + 0x7fc00000);
+  }
+};
+
+template <>
+struct Format<Half> {
+  using Stored = Shorts;
+#if defined(CPU_CAPABILITY_AVX512)
+  static FASTREG_INLINE Vec<float> widen(Shorts v) { return _mm512_cvtph_ps(__m256i(v)); }
+  static FASTREG_INLINE Shorts round(Vec<float> v) { return Shorts(_mm512_cvtps_ph(v, 0)); }
+#elif defined(CPU_CAPABILITY_AVX2)
+  static FASTREG_INLINE Vec<float> widen(Shorts v) { return _mm256_cvtph_ps(__m128i(v)); }
+  static FASTREG_INLINE Shorts round(Vec<float> v) { return Shorts(_mm256_cvtps_ph(v, 0)); }
+#elif defined(__aarch64__)
+  static FASTREG_INLINE Vec<float> widen(Shorts v) { return vcvt_f32_f16(float16x4_t(v)); }
+  static FASTREG_INLINE Shorts round(Vec<float> v) { return Shorts(vcvt_f16_f32(v)); }
+#else
+  // The exponent biases differ by 112. A subnormal half counts in steps of 2^-24, as does the
+  // mantissa of a float just above 0.5, so adding or subtracting 0.5 converts it.
+  static FASTREG_INLINE Vec<float> widen(Shorts v) {
+    const Words size = extend(v) & 0x7fff;
+    const Words subnormal = cast_bits<Words>(cast_bits<Vec<float>>(size | 0x3f000000) - 0.5f);
+    const Words normal = (size << 13) + (112 << 23);
+    const Words bits = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal | 0x7f800000;
+    return cast_bits<Vec<float>>(bits | (extend(v) & 0x8000) << 16);
+  }
+  static FASTREG_INLINE Shorts round(Vec<float> v) {
+    const Words size = cast_bits<Words>(v) & 0x7fffffff;
+    const Vec<float> magnitude = cast_bits<Vec<float>>(size);
+    const Words subnormal = cast_bits<Words>(magnitude + 0.5f);
+    const Words normal = (size - (112 << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
+    const Words special = v == v ? Words{} + 0x7c00 : Words{} + 0x7e00;
+    const Words bits = magnitude < 0x1p-14f ? subnormal : magnitude < 65520.f ? normal : special;
+    return upper_halves(bits << 16 | (cast_bits<Words>(v) & 0x80000000));
+  }
+#endif
+};
+
+}  // namespace detail
+
+// The first n lanes from memory, and zeros in the others.
+template <class T>
+FASTREG_INLINE Wide<T> load(const T* from, int n = kLanes<Arithmetic<T>>) {
+  using Format = detail::Format<T>;
+  typename Format::Stored v{};
+  if (__builtin_constant_p(n) && n == kLanes<Arithmetic<T>>) {
+    std::memcpy(&v, from, sizeof v);
+    return Format::widen(v);
+  }
+#if defined(CPU_CAPABILITY_AVX512)
+  if constexpr (sizeof(T) == 2) v = decltype(v)(_mm256_maskz_loadu_epi16((1u << n) - 1, from));
+  if constexpr (sizeof(T) == 4) v = _mm512_maskz_loadu_ps((1u << n) - 1, from);
+  if constexpr (sizeof(T) == 8) v = _mm512_maskz_loadu_pd((1u << n) - 1, from);
+#else
+  if (n == kLanes<Arithmetic<T>>) [[likely]] {
+    std::memcpy(&v, from, sizeof v);
+  } else {
+    decltype(v) part{};
+    std::memcpy(&part, from, n * sizeof(T));
+    v = part;
+  }
+#endif
+  return Format::widen(v);
+}
+
+template <class T>
+FASTREG_INLINE void store(T* to, Wide<T> wide, int n = kLanes<Arithmetic<T>>) {
+  const auto v = detail::Format<T>::round(wide);
+  if (__builtin_constant_p(n) && n == kLanes<Arithmetic<T>>) {
+    std::memcpy(static_cast<void*>(to), &v, sizeof v);
+    return;
+  }
+#if defined(CPU_CAPABILITY_AVX512)
+  if constexpr (sizeof(T) == 2) _mm256_mask_storeu_epi16(to, (1u << n) - 1, __m256i(v));
+  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, (1u << n) - 1, v);
+  if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, (1u << n) - 1, v);
+#else
+  if (n == kLanes<Arithmetic<T>>) [[likely]] {
+    std::memcpy(static_cast<void*>(to), &v, sizeof v);
+  } else {
+    const auto part = v;
+    std::memcpy(static_cast<void*>(to), &part, n * sizeof(T));
+  }
+#endif
+}
+
+// What `v` would be after a store to T and a load.
+template <class T>
+FASTREG_INLINE Wide<T> rounded(Wide<T> v) {
+  return detail::Format<T>::widen(detail::Format<T>::round(v));
+}
+
+// Calls f(i, n) for each vector of A in [begin, end). Only the last can have fewer than all lanes.
+template <class A, class F>
+FASTREG_INLINE void for_each_vector(int64_t begin, int64_t end, F f) {
+  for (; begin + kLanes<A> <= end; begin += kLanes<A>) f(begin, kLanes<A>);
+  if (begin < end) f(begin, static_cast<int>(end - begin));
+}
+
+// Copies between arrays of any two dtypes. For per-channel values, which are few.
+template <class To, class From>
+void convert(To* to, const From* from, int64_t count) {
+  if constexpr (std::is_same_v<Arithmetic<To>, Arithmetic<From>>) {
+    for_each_vector<Arithmetic<To>>(
+        0, count, [=](int64_t i, int n) FASTREG_LAMBDA { store(to + i, load(from + i, n), n); });
+  } else {
+    std::transform(from, from + count, to, [](From x) { return static_cast<To>(double(x)); });
+  }
+}
+
+// to[0, count) = array[first, first + count), or `absent` if there is no array.
+template <class A>
+void read(Array array, int64_t first, int64_t count, A* to, A absent = 0) {
+  if (!array) return void(std::fill_n(to, count, absent));
+  with_dtype(array.dtype,
+             [&]<class T>(T) { convert(to, static_cast<T*>(array.data) + first, count); });
+}
+
+// array[first, first + count) = from[0, count), if there is an array.
+template <class A>
+void write(Array array, int64_t first, int64_t count, const A* from) {
+  if (!array) return;
+  with_dtype(array.dtype,
+             [&]<class T>(T) { convert(static_cast<T*>(array.data) + first, from, count); });
+}
+
+// Uninitialised working memory: `rows` rows, each aligned for vectors and one vector longer than
+// asked for.
+template <class S>
+class Scratch {
+ public:
+  Scratch(int64_t rows, int64_t length)
+      : pitch_(round_up(length, kLanes<float>) + kLanes<float>),
+        memory_(new S[rows * pitch_ + kLanes<S>]),
+        start_(reinterpret_cast<S*>(
+            round_up(reinterpret_cast<intptr_t>(memory_.get()), kVectorBytes))) {}
+
+  S* operator[](int64_t row) const { return start_ + row * pitch_; }
+  int64_t pitch() const { return pitch_; }
+
+ private:
+  int64_t pitch_;
+  std::unique_ptr<S[]> memory_;
+  S* start_;
+};
+
+}  // namespace fastreg::cpu

@@ -1,0 +1,255 @@
+// y = dropout(activation(drop_path(batch_norm(x)) + residual))
+#include <ATen/MemoryOverlap.h>
+
+#include "ops/dispatch.h"
+#include "ops/ops.h"
+
+namespace fastreg::ops {
+namespace batch_norm_op {
+
+constexpr const char* kName = "fastreg.batch_norm";
+
+void check_inputs(const Check& check, const MaybeTensor& weight, const MaybeTensor& bias,
+                  const MaybeTensor& residual, const Epilogue& e) {
+  check.floating("input", check.x);
+  TORCH_CHECK(check.x.dim() >= 2, kName, ": input must have shape (N, C, ...), got ",
+              check.x.sym_sizes());
+  check.along("weight", weight, 1);
+  check.along("bias", bias, 1);
+  e.check(check, residual);
+}
+
+void check_statistics(const Check& check, const MaybeTensor& mean, const MaybeTensor& variance,
+                      const MaybeTensor& batches, bool training, double eps) {
+  const Tensor& x = check.x;
+  TORCH_CHECK_VALUE(!training || x.sym_numel() == 0 || x.sym_numel() != x.sym_size(1), kName,
+                    ": Expected more than 1 value per channel when training, got input size ",
+                    x.sym_sizes());
+  TORCH_CHECK_VALUE(training ? eps > 0 : eps >= 0, kName, ": eps must be ",
+                    training ? "positive in training" : "non-negative", ", got ", eps);
+  TORCH_CHECK(training || (has(mean) && has(variance)), kName,
+              ": running_mean and running_var must be given in evaluation mode");
+  TORCH_CHECK_VALUE(has(mean) == has(variance), kName,
+                    ": running_mean and running_var must be given together");
+  check.along("running_mean", mean, 1);
+  check.along("running_var", variance, 1);
+  if (has(batches)) check.exactly("num_batches_tracked", *batches, {}, at::kLong);
+}
+
+// Without the residual the activation's input cannot be recomputed, and a bit is cheaper to keep.
+// Beside dropout's bit it is free.
+bool gate_in_mask(const Epilogue& e, const MaybeTensor& residual) {
+  return e.parsed_activation().is_gate() && (e.p > 0 || has(residual));
+}
+
+at::ScalarType arithmetic_type(at::ScalarType type) { return is_16_bit(type) ? at::kFloat : type; }
+
+// The arguments that both passes read, dense, and alive until the launch.
+struct Inputs {
+  Tensor x, weight, bias, residual, path;
+
+  Inputs(const Layout& layout, at::ScalarType type, const Tensor& x, const MaybeTensor& weight,
+         const MaybeTensor& bias, const MaybeTensor& residual, const MaybeTensor& path)
+      : x(layout.arrange(x, type)),
+        weight(contiguous(weight)),
+        bias(contiguous(bias)),
+        residual(layout.arrange(residual, type)),
+        path(contiguous(path)) {}
+
+  BatchNorm describe(const Layout& layout, const Epilogue& e, bool training, Array statistics,
+                     Mask mask) const {
+    return {.numel = x.numel(),
+            .channels = layout.axis(1),
+            .training = training,
+            .x = input(x),
+            .weight = input(weight),
+            .bias = input(bias),
+            .residual = input(residual),
+            .statistics = statistics,
+            .activation = e.parsed_activation(),
+            .mask = mask,
+            .path = e.drop_path({kName, x}, layout, path)};
+  }
+};
+
+// Returns y, the statistics and the mask. Evaluation passes `fixed_mean` and `fixed_var`, which
+// the schema does not declare as written; training passes the running ones, if it has any.
+std::tuple<Tensor, Tensor, Tensor> forward(
+    const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
+    const MaybeTensor& batches, const MaybeTensor& fixed_mean, const MaybeTensor& fixed_var,
+    const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& residual,
+    const MaybeTensor& key, const MaybeTensor& path, std::optional<double> momentum, double eps,
+    FASTREG_EPILOGUE_PARAMETERS) {
+  const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
+  const Check check{kName, x};
+  const bool training = !has(fixed_mean), gate = gate_in_mask(e, residual);
+  const MaybeTensor& mean = training ? running_mean : fixed_mean;
+  const MaybeTensor& variance = training ? running_var : fixed_var;
+  check_inputs(check, weight, bias, residual, e);
+  check_statistics(check, mean, variance, batches, training, eps);
+  const Layout layout(x, dim_order);
+  const at::ScalarType type = promoted(x, x.scalar_type(), residual);
+  const Tensor y = layout.empty(type);
+  const Tensor statistics =
+      at::empty_symint({3, x.sym_size(1)}, x.options().dtype(arithmetic_type(type)));
+  const Tensor bits = empty_vector(x, at::kByte, p > 0 || gate ? Epilogue::mask_bytes(x) : 0);
+  if (x.is_meta()) return {y, statistics, bits};
+  if (x.numel() == 0) {
+    if (has(batches)) batches->add_(1);
+    return {y, statistics.zero_(), bits};
+  }
+
+  const bool updates = training && has(mean);
+  if (updates) at::assert_no_internal_overlap(*mean), at::assert_no_internal_overlap(*variance);
+  const Inputs inputs(layout, type, x, weight, bias, residual, path);
+  const Tensor dense_mean = contiguous(mean), dense_variance = contiguous(variance);
+  backend(x).batch_norm_forward(
+      {inputs.describe(layout, e, training, output(statistics),
+                       e.forward_mask(check, bits, key, gate)),
+       /*running_mean=*/updates ? output(dense_mean) : input(dense_mean),
+       /*running_var=*/updates ? output(dense_variance) : input(dense_variance),
+       /*batches=*/has(batches) ? writable<int64_t>(*batches) : nullptr,
+       /*cumulative=*/!momentum && has(batches), momentum.value_or(0), eps, output(y)});
+  if (updates && !dense_mean.is_same(*mean)) mean->copy_(dense_mean);
+  if (updates && !dense_variance.is_same(*variance)) variance->copy_(dense_variance);
+  return {y, statistics, bits};
+}
+
+// Returns the gradients of x, weight, bias and residual, as far as they are `wanted`.
+std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
+    const Tensor& grad, const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias,
+    const MaybeTensor& residual, const Tensor& statistics, const MaybeTensor& mask,
+    const MaybeTensor& path, bool training, double /*eps*/, std::array<bool, 4> wanted,
+    FASTREG_EPILOGUE_PARAMETERS) {
+  const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
+  const Check check{kName, x};
+  const at::ScalarType type = grad.scalar_type();
+  check_inputs(check, weight, bias, residual, e);
+  check.floating("grad", grad);
+  check.shape("grad", grad, x.sym_sizes());
+  check.exactly("statistics", statistics, {3, x.sym_size(1)}, arithmetic_type(type));
+  const Layout layout(x, dim_order);
+  const auto like = [&](const MaybeTensor& t, bool want) {
+    return want && has(t) ? empty_vector(x, t->scalar_type(), x.sym_size(1))
+                          : empty_vector(x, type);
+  };
+  // One pass writes the gradients of x and of the residual.
+  const Tensor grad_x = wanted[0] || wanted[3] ? layout.empty(type) : empty_vector(x, type);
+  const Tensor grad_residual = wanted[3] ? layout.empty(type) : empty_vector(x, type);
+  const Tensor grad_weight = like(weight, wanted[1]), grad_bias = like(bias, wanted[2]);
+  if (x.is_meta()) return {grad_x, grad_weight, grad_bias, grad_residual};
+  if (x.numel() == 0) return {grad_x, grad_weight.zero_(), grad_bias.zero_(), grad_residual};
+
+  const Inputs inputs(layout, type, x, weight, bias, residual, path);
+  const Tensor dense_grad = layout.arrange(grad, type);
+  const Tensor dense_statistics = statistics.contiguous(), bits = contiguous(mask);
+  backend(x).batch_norm_backward(
+      {inputs.describe(layout, e, training, input(dense_statistics), e.backward_mask(check, bits)),
+       input(dense_grad), output(grad_x), output(grad_residual), output(grad_weight),
+       output(grad_bias)});
+  return {grad_x, grad_weight, grad_bias, grad_residual};
+}
+
+struct Result {
+  Tensor y, statistics, mask;
+  MaybeTensor path;
+  bool training;
+  double eps;
+  Epilogue e;
+};
+
+// Attaches the history to a result that is already computed. It saves neither the output nor the
+// running statistics, so both may change before the backward pass.
+struct BatchNorm : torch::autograd::Function<BatchNorm> {
+  static Tensor forward(AutogradContext* ctx, const Tensor& x, const MaybeTensor& weight,
+                        const MaybeTensor& bias, const MaybeTensor& residual, Result result) {
+    const bool gate = gate_in_mask(result.e, residual);
+    if (gate) result.e.activation = "none";
+    const bool recompute = has(residual) && result.e.parsed_activation().kind;
+    result.e.save(ctx);
+    ctx->saved_data["training"] = result.training;
+    ctx->saved_data["eps"] = result.eps;
+    ctx->saved_data["residual"] = has(residual);
+    ctx->save_for_backward({x, weight.value_or(Tensor()), bias.value_or(Tensor()),
+                            recompute ? *residual : Tensor(), result.statistics,
+                            gate || result.e.p > 0 ? result.mask : Tensor(),
+                            result.path.value_or(Tensor())});
+    return result.y;
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    using Signature = decltype(batch_norm_op::backward);
+    static const auto kernel = find_op<Signature>("fastreg::_batch_norm_backward");
+    static const auto reference = find_op<Signature>("fastreg::_batch_norm_backward_reference");
+    const Tensor& grad = grads[0];
+    const variable_list saved = ctx->get_saved_variables();
+    const Tensor &x = saved[0], &statistics = saved[4];
+    const MaybeTensor weight = maybe(saved[1]), bias = maybe(saved[2]), residual = maybe(saved[3]),
+                      mask = maybe(saved[5]), path = maybe(saved[6]);
+    at::DimVector order;
+    const Epilogue e = Epilogue::restore(ctx, order);
+    auto wanted = wanted_gradients<4>(
+        ctx, {true, has(weight), has(bias), ctx->saved_data["residual"].toBool()});
+    // With nothing after the addition, the residual's gradient is the incoming one.
+    const bool passes_through = !mask && !residual && std::exchange(wanted[3], false);
+
+    const auto [grad_x, grad_weight, grad_bias, grad_residual] =
+        call_backward(kernel, reference, grad, x, weight, bias, residual, statistics, mask, path,
+                      ctx->saved_data["training"].toBool(), ctx->saved_data["eps"].toDouble(),
+                      wanted, FASTREG_EPILOGUE_FIELDS(e.));
+    variable_list result{grad_x, grad_weight, grad_bias, grad_residual, {}};
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (!wanted[i]) result[i].reset();
+    }
+    if (passes_through) result[3] = grad;
+    return result;
+  }
+};
+
+}  // namespace batch_norm_op
+
+Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
+                  const MaybeTensor& batches, const MaybeTensor& weight, const MaybeTensor& bias,
+                  const MaybeTensor& residual, bool training, std::optional<double> momentum,
+                  double eps, FASTREG_EPILOGUE_PARAMETERS, MaybeGenerator generator) {
+  using namespace batch_norm_op;
+  static const auto kernel = find_op<decltype(forward)>("fastreg::_batch_norm_forward");
+  const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
+  const Check check{kName, x};
+  check_inputs(check, weight, bias, residual, e);  // before the generator moves
+  check_statistics(check, running_mean, running_var, batches, training, eps);
+  TORCH_CHECK(!needs_grad(running_mean, running_var), kName,
+              ": not differentiable with respect to running_mean and running_var");
+
+  const Draws draws = e.draw(x, generator);
+  const MaybeTensor none;
+  const auto [y, statistics, mask] = call_kernel(
+      kernel, x, training ? running_mean : none, training ? running_var : none,
+      training ? batches : none, training ? none : running_mean, training ? none : running_var,
+      weight, bias, residual, draws.key, draws.path, momentum, eps, FASTREG_EPILOGUE_FIELDS());
+  if (!needs_grad(maybe(x), weight, bias, residual)) return y;
+  return batch_norm_op::BatchNorm::apply(x, weight, bias, residual,
+                                         Result{y, statistics, mask, draws.path, training, eps, e});
+}
+
+TORCH_LIBRARY_FRAGMENT(fastreg, m) {
+  m.def(
+      "batch_norm(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
+      "Tensor(c!)? batches, Tensor? weight, Tensor? bias, Tensor? residual, bool training, "
+      "float? momentum, float eps, " FASTREG_EPILOGUE_SCHEMA ", Generator? generator) -> Tensor",
+      &batch_norm, {at::Tag::nondeterministic_seeded});
+  define_kernel(m, "_batch_norm_forward",
+                "(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
+                "Tensor(c!)? batches, Tensor? fixed_mean, Tensor? fixed_var, Tensor? weight, "
+                "Tensor? bias, Tensor? residual, Tensor? key, Tensor? path, float? momentum, "
+                "float eps, " FASTREG_EPILOGUE_SCHEMA ") -> (Tensor, Tensor, Tensor)",
+                TORCH_FN(batch_norm_op::forward));
+  define_backward(m, "_batch_norm_backward",
+                  "(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, "
+                  "Tensor statistics, Tensor? mask, Tensor? path, bool training, float eps, "
+                  "bool[4] wanted, " FASTREG_EPILOGUE_SCHEMA
+                  ") -> (Tensor, Tensor, Tensor, Tensor)",
+                  TORCH_FN(batch_norm_op::backward));
+}
+
+}  // namespace fastreg::ops

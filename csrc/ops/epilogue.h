@@ -1,0 +1,144 @@
+// What dropout and BatchNorm share: the activation, the two kinds of dropping, and their draws.
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/rand.h>
+#include <ATen/ops/randint.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "ops/tensors.h"
+
+// Schemas have no structs, so the fields of Epilogue travel as these arguments.
+#define FASTREG_EPILOGUE_SCHEMA \
+  "int[] dim_order, str activation, float slope, float p, float path_p, bool scale_by_keep"
+#define FASTREG_EPILOGUE_PARAMETERS                                                              \
+  at::IntArrayRef dim_order, std::string_view activation, double slope, double p, double path_p, \
+      bool scale_by_keep
+#define FASTREG_EPILOGUE_FIELDS(prefix) \
+  prefix dim_order, prefix activation, prefix slope, prefix p, prefix path_p, prefix scale_by_keep
+
+namespace fastreg::ops {
+
+using torch::autograd::AutogradContext;
+using MaybeGenerator = std::optional<at::Generator>;
+
+// The random inputs of a forward kernel. Each is absent when its probability is zero.
+struct Draws {
+  MaybeTensor key;   // int64[2]
+  MaybeTensor path;  // float32[N], uniform in [0, 1)
+};
+
+struct Epilogue {
+  at::IntArrayRef dim_order;
+  std::string_view activation;
+  double slope;
+  double p;
+  double path_p;
+  bool scale_by_keep;
+
+  Activation parsed_activation() const {
+    constexpr std::string_view kNames[] = {"none", "relu", "relu6",     "leaky_relu",
+                                           "silu", "gelu", "gelu_tanh", "hardswish"};
+    const auto found = std::find(std::begin(kNames), std::end(kNames), activation);
+    TORCH_CHECK_VALUE(found != std::end(kNames), "fastreg: unknown activation '", activation, "'");
+    return {static_cast<Activation::Kind>(found - kNames), slope};
+  }
+
+  void check(const Check& check, const MaybeTensor& residual) const {
+    TORCH_CHECK_VALUE(p >= 0 && p <= 1 && path_p >= 0 && path_p <= 1, check.op,
+                      ": probabilities must be in [0, 1], got ", p, " and ", path_p);
+    TORCH_CHECK_VALUE(path_p == 0 || check.x.dim() > 0, check.op,
+                      ": dropping samples needs an input with a batch dimension");
+    parsed_activation();
+    if (!has(residual)) return;
+    check.floating("residual", *residual);
+    const c10::SymIntArrayRef from = residual->sym_sizes(), to = check.x.sym_sizes();
+    TORCH_CHECK(from.size() <= to.size() &&
+                    std::equal(from.rbegin(), from.rend(), to.rbegin(),
+                               [](const auto& a, const auto& b) { return a == b || a == 1; }),
+                check.op, ": residual must broadcast to the input's shape ", to, ", got ", from);
+  }
+
+  // A tracer must see the draws as random ops, or it would merge two calls on one input. The eager
+  // shortcut takes the same numbers from the generator.
+  Draws draw(const Tensor& x, const MaybeGenerator& generator) const {
+    constexpr int64_t kRange = int64_t{1} << 62;
+    Draws draws;
+    if (x.sym_numel() == 0) return draws;
+    if (path_p > 0) {
+      draws.path = at::rand_symint(x.sym_size(0), generator, x.options().dtype(at::kFloat));
+    }
+    if (p > 0 && (!x.is_cpu() || at::isTensorSubclassLike(x))) {
+      const auto options = x.options().dtype(at::kLong);
+      draws.key = generator ? at::randint(kRange, {2}, generator, options)
+                            : at::randint(kRange, {2}, options);
+    } else if (p > 0) {
+      auto* source = at::get_generator_or_default<at::CPUGeneratorImpl>(
+          generator, at::detail::getDefaultCPUGenerator());
+      draws.key = empty_vector(x, at::kLong, 2);
+      const std::lock_guard lock(source->mutex_);
+      std::generate_n(writable<int64_t>(*draws.key), 2,
+                      [=] { return source->random64() % kRange; });
+    }
+    return draws;
+  }
+
+  // The rest is for kernel ops with real tensors that have elements.
+
+  Mask forward_mask(const Check& check, const Tensor& bits, const MaybeTensor& key,
+                    bool gate) const {
+    Mask mask{bits.numel() ? writable<uint8_t>(bits) : nullptr, p, p > 0, gate};
+    if (mask.draw) {
+      TORCH_CHECK(has(key), check.op, ": p > 0 needs a key");
+      check.exactly("key", *key, {2}, at::kLong);
+      std::memcpy(&mask.key, readable(key->contiguous()), sizeof mask.key);
+    }
+    return mask;
+  }
+
+  Mask backward_mask(const Check& check, const Tensor& bits) const {
+    TORCH_CHECK(p == 0 || bits.defined(), check.op, ": p > 0 needs a mask");
+    if (bits.defined()) check.exactly("mask", bits, mask_bytes(check.x), at::kByte);
+    return {const_cast<uint8_t*>(readable<uint8_t>(bits)), p};
+  }
+
+  DropPath drop_path(const Check& check, const Layout& layout, const Tensor& uniform) const {
+    if (path_p == 0) return {};
+    TORCH_CHECK(uniform.defined(), check.op, ": path_p > 0 needs a draw for each sample");
+    check.exactly("path", uniform, check.x.sym_size(0), at::kFloat);
+    return {readable<float>(uniform), layout.axis(0), path_p,
+            scale_by_keep ? keep_scale(path_p) : 1};
+  }
+
+  static c10::SymInt mask_bytes(const Tensor& x) { return (x.sym_numel() + 7) / 8; }
+
+  void save(AutogradContext* ctx) const {
+    ctx->saved_data["dim_order"] = dim_order;
+    ctx->saved_data["activation"] = activation;
+    ctx->saved_data["slope"] = slope;
+    ctx->saved_data["p"] = p;
+    ctx->saved_data["path_p"] = path_p;
+    ctx->saved_data["scale_by_keep"] = scale_by_keep;
+  }
+
+  // `order` receives the dimension order, which the result refers to.
+  static Epilogue restore(AutogradContext* ctx, at::DimVector& order) {
+    auto& saved = ctx->saved_data;
+    for (const auto& dim : saved["dim_order"].toListRef()) order.push_back(dim.toInt());
+    return {order,
+            saved["activation"].toStringView(),
+            saved["slope"].toDouble(),
+            saved["p"].toDouble(),
+            saved["path_p"].toDouble(),
+            saved["scale_by_keep"].toBool()};
+  }
+};
+
+// The dtype of x + other, by torch's promotion.
+inline at::ScalarType promoted(const Tensor& x, at::ScalarType type, const MaybeTensor& other) {
+  if (!has(other) || (other->dim() == 0 && x.dim() > 0)) return type;
+  return at::promote_types(type, other->scalar_type());
+}
+
+}  // namespace fastreg::ops

@@ -1,0 +1,113 @@
+// The Python module. Eager calls come this way, which is a few microseconds shorter than torch.ops.
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "ops/ops.h"
+#include "ops/sgd.h"
+
+namespace fastreg::ops {
+namespace {
+
+namespace py = pybind11;
+
+struct SgdGroup {
+  SgdOptions options;
+  bool kahan;
+};
+
+// From fastreg.optim's Options, a named tuple.
+SgdGroup to_group(py::handle o) {
+  const auto [lr, momentum, dampening, weight_decay, l1, max_norm, nesterov, maximize, decoupled,
+              proximal, kahan] = o.cast<std::tuple<double, double, double, double, double, double,
+                                                   bool, bool, bool, bool, bool>>();
+  return {{lr, momentum, dampening, weight_decay, l1, max_norm, nesterov, maximize, decoupled,
+           proximal},
+          kahan};
+}
+
+Tensor tensor_at(py::handle dict, py::handle key) {
+  PyObject* value = dict ? PyDict_GetItem(dict.ptr(), key.ptr()) : nullptr;
+  if (!value || value == Py_None) return {};
+  TORCH_CHECK_TYPE(THPVariable_Check(value), "fastreg.optim.SGD: ", key.cast<std::string>(),
+                   " must be a tensor, got ", Py_TYPE(value)->tp_name);
+  return THPVariable_Unpack(value);
+}
+
+// Steps each parameter that a kernel covers, and returns the others that have a gradient, each
+// with its options. `groups` holds pairs of a parameter list and its options.
+py::list step_groups(const py::list& groups, const py::dict& state, const MaybeTensor& grad_scale,
+                     const MaybeTensor& found_inf) {
+  HANDLE_TH_ERRORS
+  const py::str buffer_key("momentum_buffer"), compensation_key("compensation");
+  std::vector<SgdGroup> settings;
+  settings.reserve(groups.size());  // parameters point into it
+  std::vector<SgdParameter> parameters;
+  std::vector<py::object> owners;
+  py::list uncovered;
+  for (const py::handle group : groups) {
+    const auto [params, options] = group.cast<std::pair<py::object, py::object>>();
+    const SgdGroup& setting = settings.emplace_back(to_group(options));
+    for (const py::handle param : params) {
+      TORCH_CHECK_TYPE(THPVariable_Check(param.ptr()),
+                       "fastreg.optim.SGD: a parameter must be a tensor");
+      const Tensor& tensor = THPVariable_Unpack(param.ptr());
+      if (!tensor.grad().defined()) continue;
+      const py::handle entry = PyDict_GetItem(state.ptr(), param.ptr());
+      SgdParameter p{tensor,
+                     tensor.grad(),
+                     tensor_at(entry, buffer_key),
+                     tensor_at(entry, compensation_key),
+                     &setting.options,
+                     setting.kahan};
+      if (sgd_covers(p)) {
+        parameters.push_back(std::move(p));
+        owners.push_back(py::reinterpret_borrow<py::object>(param));
+      } else {
+        uncovered.append(py::make_tuple(param, options));
+      }
+    }
+  }
+
+  // A skipped first step must leave no buffer behind, and only the host can decide that.
+  const auto starts = [](const SgdParameter& p) {
+    return p.options->momentum != 0 && !p.buffer.defined();
+  };
+  if (has(found_inf) && std::any_of(parameters.begin(), parameters.end(), starts) &&
+      found_inf->is_nonzero()) {
+    return py::list();
+  }
+
+  std::vector<std::pair<const void*, const void*>> before;
+  before.reserve(parameters.size());
+  for (const SgdParameter& p : parameters) {
+    before.emplace_back(p.buffer.unsafeGetTensorImpl(), p.compensation.unsafeGetTensorImpl());
+  }
+  {
+    const py::gil_scoped_release release;
+    sgd_step(parameters, grad_scale, found_inf);
+  }
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const auto record = [&](const py::str& key, const Tensor& now, const void* was) {
+      if (now.unsafeGetTensorImpl() != was)
+        state.attr("setdefault")(owners[i], py::dict())[key] = now;
+    };
+    record(buffer_key, parameters[i].buffer, before[i].first);
+    record(compensation_key, parameters[i].compensation, before[i].second);
+  }
+  return uncovered;
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, m) {
+  m.def("dropout", torch::wrap_pybind_function_no_gil(dropout));
+  m.def("dropout_", torch::wrap_pybind_function_no_gil(dropout_));
+  m.def("dropout_with_mask", torch::wrap_pybind_function_no_gil(dropout_with_mask));
+  m.def("apply_mask", torch::wrap_pybind_function_no_gil(apply_mask));
+  m.def("batch_norm", torch::wrap_pybind_function_no_gil(batch_norm));
+  m.def("sgd_step", step_groups);
+}
+
+}  // namespace fastreg::ops

@@ -1,0 +1,25 @@
+// The public ops, as both torch.ops.fastreg and the Python module call them.
+#pragma once
+
+#include "ops/epilogue.h"
+
+namespace fastreg::ops {
+
+Tensor dropout(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& residual,
+               FASTREG_EPILOGUE_PARAMETERS, MaybeGenerator generator);
+
+// Eager mode only: a schema that returns its mutated input does not compile.
+Tensor dropout_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& residual,
+                FASTREG_EPILOGUE_PARAMETERS, MaybeGenerator generator);
+
+std::tuple<Tensor, Tensor> dropout_with_mask(const Tensor& x, at::IntArrayRef dim_order, double p,
+                                             MaybeGenerator generator);
+
+Tensor apply_mask(const Tensor& x, const Tensor& mask, at::IntArrayRef dim_order, double p);
+
+Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
+                  const MaybeTensor& batches, const MaybeTensor& weight, const MaybeTensor& bias,
+                  const MaybeTensor& residual, bool training, std::optional<double> momentum,
+                  double eps, FASTREG_EPILOGUE_PARAMETERS, MaybeGenerator generator);
+
+}  // namespace fastreg::ops

@@ -1,0 +1,150 @@
+#include "ops/sgd.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <torch/csrc/autograd/variable.h>
+
+namespace fastreg::ops {
+namespace sgd_op {
+
+bool is_plain(const Tensor& t) {
+  return !t.defined() || (t.layout() == at::kStrided && !t.is_nested() && !t.is_neg() &&
+                          !t._is_zerotensor() && !at::isTensorSubclassLike(t));
+}
+
+bool limits_norm(const SgdParameter& p) {
+  return std::isfinite(p.options->max_norm) && p.param.dim() >= 2;
+}
+bool has_momentum(const SgdParameter& p) { return p.options->momentum != 0; }
+bool compensates(const SgdParameter& p) { return p.kahan && is_16_bit(p.param.scalar_type()); }
+
+void check(const SgdParameter& p) {
+  const Check check{"fastreg.optim.SGD", p.param};
+  check.exactly("a gradient", p.grad, p.param.sym_sizes(), p.param.scalar_type());
+  if (p.buffer.defined()) check.shape("momentum_buffer", p.buffer, p.param.sym_sizes());
+  if (p.compensation.defined()) check.shape("compensation", p.compensation, p.param.sym_sizes());
+  at::assert_no_internal_overlap(p.param);
+  TORCH_CHECK(!p.param.is_inference() || c10::InferenceMode::is_enabled(), check.op,
+              ": a parameter made in inference mode cannot be updated outside it");
+}
+
+bool same_layout(const Tensor& a, const Tensor& b) {
+  for (int64_t dim = 0; dim < a.dim(); ++dim) {
+    if (a.size(dim) != 1 && a.stride(dim) != b.stride(dim)) return false;
+  }
+  return true;
+}
+
+Tensor empty_like(const Tensor& dense, at::ScalarType type) {
+  return at::empty_strided(dense.sizes(), dense.strides(), dense.options().dtype(type));
+}
+
+// `t` itself if it matches `dense` element for element, else a copy that does.
+Tensor matched(const Tensor& t, const Tensor& dense, at::ScalarType type) {
+  const bool fits =
+      t.scalar_type() == type && t.device() == dense.device() && same_layout(t, dense);
+  return fits ? t : empty_like(dense, type).copy_(t);
+}
+
+// A parameter as the kernel needs it: dense, with each max-norm row in one piece, and with its
+// gradient and state in the same order. What is not so already is copied.
+class Staged {
+ public:
+  explicit Staged(SgdParameter& p) : p_(p), first_(!p.buffer.defined()) {
+    const Tensor& w = p.param;
+    const bool rows_apart = limits_norm(p) && w.size(0) > 1 && w.stride(0) * w.size(0) != w.numel();
+    param_ = w.is_non_overlapping_and_dense() && !rows_apart ? w : w.contiguous();
+    const at::ScalarType type = w.scalar_type();
+    grad_ = matched(p.grad, param_, type);
+    if (has_momentum(p))
+      p.buffer = first_ ? empty_like(param_, type) : matched(p.buffer, param_, type);
+    if (compensates(p)) {
+      p.compensation = p.compensation.defined() ? matched(p.compensation, param_, at::kFloat)
+                                                : empty_like(param_, at::kFloat).zero_();
+    }
+  }
+
+  SgdTensor describe(bool unscales) const {
+    return {.numel = param_.numel(),
+            .row = limits_norm(p_) ? param_.numel() / param_.size(0) : 0,
+            .param = output(param_),
+            .grad = unscales ? writable(grad_) : const_cast<void*>(readable(grad_)),
+            .buffer = has_momentum(p_) ? writable(p_.buffer) : nullptr,
+            .compensation = compensates(p_) ? writable<float>(p_.compensation) : nullptr,
+            .first = first_,
+            .options = p_.options};
+  }
+
+  void finish(bool unscales) const {
+    if (!param_.is_same(p_.param)) p_.param.copy_(param_);
+    if (unscales && !grad_.is_same(p_.grad)) p_.grad.copy_(grad_);
+    if (!p_.param.is_inference()) torch::autograd::impl::bump_version(p_.param);
+  }
+
+ private:
+  SgdParameter& p_;
+  bool first_;
+  Tensor param_, grad_;
+};
+
+void launch(std::span<SgdParameter> parameters, const MaybeTensor& grad_scale,
+            const MaybeTensor& found_inf) {
+  std::vector<Staged> staged(parameters.begin(), parameters.end());
+  std::vector<SgdTensor> tensors;
+  tensors.reserve(staged.size());
+  for (size_t i = 0; i < staged.size(); ++i) {
+    if (parameters[i].param.numel()) tensors.push_back(staged[i].describe(has(grad_scale)));
+  }
+  const Tensor& any = parameters[0].param;
+  const auto beside = [&](const MaybeTensor& t) {
+    if (!has(t)) return Tensor();
+    TORCH_CHECK(t->numel() == 1,
+                "fastreg.optim.SGD: grad_scale and found_inf must have one element");
+    return t->to(any.device(), at::kFloat);
+  };
+  const Tensor scale = beside(grad_scale), overflow = beside(found_inf);
+  if (!tensors.empty()) {
+    backend(any).sgd_step({tensors, readable<float>(scale), readable<float>(overflow)});
+  }
+  for (const Staged& s : staged) s.finish(has(grad_scale));
+}
+
+bool share_memory(std::span<const SgdParameter> parameters) {
+  std::vector<std::pair<const char*, const char*>> spans;
+  spans.reserve(3 * parameters.size());
+  for (const SgdParameter& p : parameters) {
+    for (const Tensor* t : {&p.param, &p.grad, &p.buffer, &p.compensation}) {
+      if (!t->defined() || t->numel() == 0) continue;
+      int64_t last = 0;
+      for (int64_t dim = 0; dim < t->dim(); ++dim) last += (t->size(dim) - 1) * t->stride(dim);
+      const auto* begin = static_cast<const char*>(t->const_data_ptr());
+      spans.emplace_back(begin, begin + (last + 1) * t->itemsize());
+    }
+  }
+  std::sort(spans.begin(), spans.end());
+  return std::adjacent_find(spans.begin(), spans.end(), [](const auto& a, const auto& b) {
+           return b.first < a.second;
+         }) != spans.end();
+}
+
+}  // namespace sgd_op
+
+bool sgd_covers(const SgdParameter& p) {
+  using sgd_op::is_plain;
+  return find_backend(p.param.device()) && kernel_dtype(p.param.scalar_type()) &&
+         p.grad.scalar_type() == p.param.scalar_type() && is_plain(p.param) && is_plain(p.grad) &&
+         is_plain(p.buffer) && is_plain(p.compensation);
+}
+
+void sgd_step(std::span<SgdParameter> parameters, const MaybeTensor& grad_scale,
+              const MaybeTensor& found_inf) {
+  using namespace sgd_op;
+  if (parameters.empty()) return;
+  const at::NoGradGuard no_grad;
+  std::for_each(parameters.begin(), parameters.end(), check);
+  if (!share_memory(parameters)) return launch(parameters, grad_scale, found_inf);
+  // One at a time and in order, as torch's loop does it.
+  for (SgdParameter& p : parameters) launch({&p, 1}, grad_scale, found_inf);
+}
+
+}  // namespace fastreg::ops

@@ -1,0 +1,186 @@
+// From tensors to the arrays of the back-end contract: checks, layout and allocation.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <sys/mman.h>
+
+#include "common/backend.h"
+#include "cpu/kernels.h"
+
+namespace fastreg::ops {
+
+using at::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+inline bool has(const MaybeTensor& t) { return t && t->defined(); }
+inline MaybeTensor maybe(const Tensor& t) { return t.defined() ? MaybeTensor(t) : std::nullopt; }
+
+inline const Backend* find_backend(at::Device device) {
+  return device.is_cpu() ? &cpu::kBackend : nullptr;
+}
+
+inline const Backend& backend(const Tensor& x) {
+  const Backend* found = find_backend(x.device());
+  TORCH_CHECK(found, "fastreg has no kernels for device ", x.device());
+  return *found;
+}
+
+inline std::optional<DType> kernel_dtype(at::ScalarType type) {
+  switch (type) {
+    case at::kFloat:
+      return DType::Float32;
+    case at::kDouble:
+      return DType::Float64;
+    case at::kBFloat16:
+      return DType::BFloat16;
+    case at::kHalf:
+      return DType::Float16;
+    default:
+      return std::nullopt;
+  }
+}
+
+inline bool is_16_bit(at::ScalarType type) { return type == at::kBFloat16 || type == at::kHalf; }
+
+// Checks whose errors name the op. `x` is the tensor that the other arguments must agree with.
+struct Check {
+  const char* op;
+  const Tensor& x;
+
+  void placed(const char* name, const Tensor& t) const {
+    TORCH_CHECK(t.layout() == at::kStrided && !t.is_nested(), op, ": ", name,
+                " must be a strided tensor, got layout ", t.layout());
+    TORCH_CHECK(t.device() == x.device(), op, ": ", name, " must be on ", x.device(), ", got ",
+                t.device());
+  }
+
+  void floating(const char* name, const Tensor& t) const {
+    TORCH_CHECK_TYPE(kernel_dtype(t.scalar_type()), op, ": ", name,
+                     " must be float32, float64, bfloat16 or float16, got torch.",
+                     c10::getDtypeNames(t.scalar_type()).first);
+    placed(name, t);
+  }
+
+  void shape(const char* name, const Tensor& t, c10::SymIntArrayRef sizes) const {
+    TORCH_CHECK(t.sym_sizes() == sizes, op, ": ", name, " must have shape ", sizes, ", got ",
+                t.sym_sizes());
+  }
+
+  void exactly(const char* name, const Tensor& t, c10::SymIntArrayRef sizes,
+               at::ScalarType type) const {
+    TORCH_CHECK_TYPE(t.scalar_type() == type, op, ": ", name, " must have dtype ", type, ", got ",
+                     t.scalar_type());
+    placed(name, t);
+    shape(name, t, sizes);
+  }
+
+  // An optional floating-point vector with one value for each index of a dimension of x.
+  void along(const char* name, const MaybeTensor& t, int64_t dim) const {
+    if (!has(t)) return;
+    TORCH_CHECK(x.dim() > 0, op, ": ", name, " needs an input with at least one dimension");
+    floating(name, *t);
+    shape(name, *t, x.sym_size(dim));
+  }
+};
+
+// A freed storage (FSDP, resize_(0)) keeps its tensor's shape.
+inline void check_storage(const Tensor& dense) {
+  const size_t needed = (dense.storage_offset() + dense.numel()) * dense.itemsize();
+  TORCH_CHECK(dense.numel() == 0 || dense.storage().nbytes() >= needed,
+              "fastreg: a tensor of shape ", dense.sizes(), " needs ", needed,
+              " bytes of storage, but has ", dense.storage().nbytes());
+}
+
+template <class T = void>
+const T* readable(const Tensor& dense) {
+  if (!dense.defined()) return nullptr;
+  check_storage(dense);
+  return static_cast<const T*>(dense.const_data_ptr());
+}
+
+template <class T = void>
+T* writable(const Tensor& dense) {
+  if (!dense.defined()) return nullptr;
+  check_storage(dense);
+  return static_cast<T*>(dense.mutable_data_ptr());
+}
+
+inline Array input(const Tensor& t) {
+  return t.defined() ? Array{const_cast<void*>(readable(t)), *kernel_dtype(t.scalar_type())}
+                     : Array{};
+}
+
+inline Array output(const Tensor& t) {
+  return t.defined() && t.numel() ? Array{writable(t), *kernel_dtype(t.scalar_type())} : Array{};
+}
+
+inline Tensor contiguous(const MaybeTensor& t) { return has(t) ? t->contiguous() : Tensor(); }
+
+// Kernel ops return an empty tensor for an output that was not wanted.
+inline Tensor empty_vector(const Tensor& like, at::ScalarType type, c10::SymInt size = 0) {
+  return at::empty_symint(size, like.options().dtype(type));
+}
+
+// The allocator hands large blocks back to the system, and faulting them in again 4 KB at a time
+// costs more than the kernel that fills them.
+inline void prefer_huge_pages([[maybe_unused]] const Tensor& fresh) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (!fresh.is_cpu() || fresh.nbytes() < 2 * kHugePage) return;
+  const auto start = reinterpret_cast<uintptr_t>(fresh.const_data_ptr());
+  const uintptr_t begin = round_up(start, kHugePage);
+  madvise(reinterpret_cast<void*>(begin), (start + fresh.nbytes() - begin) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
+}
+
+// x's shape, dense, with its dimensions in a given order from outermost to innermost.
+class Layout {
+ public:
+  Layout(const Tensor& x, at::IntArrayRef order) : x_(x), strides_(x.dim(), c10::SymInt(0)) {
+    c10::SmallVector<bool, 8> seen(x.dim(), false);
+    bool valid = std::ssize(order) == x.dim();
+    for (const int64_t dim : order) {
+      valid = valid && dim >= 0 && dim < x.dim() && !std::exchange(seen[dim], true);
+    }
+    TORCH_CHECK_VALUE(valid, "fastreg: dim_order must be a permutation of ", x.dim(),
+                      " dimensions, got ", order);
+    c10::SymInt stride = 1;
+    for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+      strides_[*dim] = stride;
+      stride *= x.sym_size(*dim).max(1);
+    }
+  }
+
+  Tensor empty(at::ScalarType type) const {
+    Tensor t = at::empty_strided_symint(x_.sym_sizes(), strides_, x_.options().dtype(type));
+    prefer_huge_pages(t);
+    return t;
+  }
+
+  // The rest is for real tensors only.
+
+  Axis axis(int64_t dim) const { return {x_.size(dim), strides_[dim].expect_int()}; }
+
+  bool holds(const Tensor& t) const {
+    if (t.sizes() != x_.sizes()) return false;
+    for (int64_t dim = 0; dim < t.dim(); ++dim) {
+      if (t.size(dim) != 1 && t.stride(dim) != strides_[dim].expect_int()) return false;
+    }
+    return true;
+  }
+
+  // `t` itself if it has this layout and dtype, else a copy that does.
+  Tensor arrange(const MaybeTensor& t, at::ScalarType type) const {
+    if (!has(t)) return {};
+    return t->scalar_type() == type && holds(*t) ? *t : empty(type).copy_(*t);
+  }
+
+ private:
+  const Tensor& x_;
+  c10::SymDimVector strides_;
+};
+
+}  // namespace fastreg::ops

@@ -1,0 +1,111 @@
+"""`python -m fastreg`: the back end in use, a check of each op against PyTorch, and their speed."""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fastreg
+from fastreg import _backend, _build, _workloads
+from fastreg._workloads import Call
+
+TOLERANCE = 1e-5  # of float32 results, as a share of the largest exact value
+
+
+def _error(ours: Any, exact: Any) -> float:
+    pairs = zip(ours, exact, strict=True)
+    return torch.stack([(a - b).abs().max() / b.abs().max() for a, b in pairs]).max().item()
+
+
+def _dropout_error(x: Tensor, p: float) -> float:
+    x = torch.randn_like(x).requires_grad_()
+    grad = torch.randn_like(x)
+    y, mask = fastreg.dropout_with_mask(x, p)
+    kept = mask.to_bool().double()
+    if abs(1 - kept.mean() - p) > 6 * (p * (1 - p) / x.numel()) ** 0.5:
+        return float("inf")
+    return _error((y, *torch.autograd.grad(y, x, grad)), (t * kept / (1 - p) for t in (x, grad)))
+
+
+def _batch_norm_error(op: _workloads.Op, activation: str | None) -> float:
+    ours: Any = op.with_backward(op.ours)()
+
+    def exact(*inputs: Tensor) -> Tensor:
+        x, weight, bias, *residual = (t.double() for t in inputs)
+        z = sum(residual, torch.nn.functional.batch_norm(x, None, None, weight, bias, True))
+        if activation is None:
+            return z
+        # Rounding may flip a ReLU next to zero, so there the gate follows ours.
+        return z * torch.where(z.abs() < TOLERANCE, ours[0] > 0, z > 0)
+
+    return _error(ours, op.with_backward(exact)())
+
+
+def _cases() -> Iterator[tuple[str, float, Call, Sequence[Call]]]:
+    """Each case's name, its error against float64 PyTorch, our call, and the stock calls."""
+    x = torch.empty(8, 128, 1024)
+    op = _workloads.dropout(x)
+    error = _dropout_error(x, 0.1)
+    yield "dropout, 8x128x1024", error, op.with_backward(op.ours), [op.with_backward(op.stock)]
+
+    x = torch.empty(16, 128, 28, 28)
+    for name, activation, residual in (
+        ("BatchNorm", None, False),
+        ("BatchNorm + ReLU", "relu", False),
+        ("BatchNorm + add + ReLU", "relu", True),
+    ):
+        op = _workloads.batch_norm(x, activation, residual)
+        error = _batch_norm_error(op, activation)
+        stock = [op.with_backward(op.stock)]
+        yield f"{name}, 16x128x28x28", error, op.with_backward(op.ours), stock
+
+    weights = [torch.randn(shape) * 0.05 for shape in [(256, 784), (256,), (10, 256), (10,)]]
+    extras: dict[str, Any]
+    for name, extras in ("momentum + L2", {}), ("L1 + max-norm too", {"l1": 1e-3, "max_norm": 1.0}):
+        ours = _workloads.sgd(weights, True, **extras)
+        error = _error(ours(), _workloads.sgd(weights, False, **extras)())
+        stock = [_workloads.sgd(weights, False, **extras, fused=fused) for fused in (False, True)]
+        yield f"SGD, {name}, MLP", error, ours, stock
+
+
+def _times(calls: Sequence[Call]) -> list[float]:
+    counts = [_workloads.repeats_for(call, 0.01) for call in calls]
+    rounds = [list(map(_workloads.seconds, calls, counts)) for _ in range(9)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m fastreg", description=__doc__)
+    parser.add_argument("command", nargs="?", choices=["build"], help="only compile the kernels")
+    command = parser.parse_args().command
+
+    print(f"fastreg {fastreg.__version__}, torch {torch.__version__}")
+    if _backend.extension is None:
+        print("cpu: plain PyTorch, because FASTREG_BACKEND=reference")
+    else:
+        threads = torch.get_num_threads()
+        print(f"cpu: {_build.isa()} kernels, {threads} threads ({_backend.extension.__file__})")
+    if command == "build":
+        return 0
+
+    torch.manual_seed(0)
+    print(f"\n{'float32, forward and backward':40}{'error':>14}{'fastreg':>12}{'PyTorch':>12}")
+    failed = False
+    for name, error, call, stock in _cases():
+        ours, *peers = _times([call, *stock])
+        verdict = "ok" if error <= TOLERANCE else "WRONG"
+        failed |= verdict != "ok"
+        print(
+            f"{name:40}{error:8.0e} {verdict:5}{ours * 1e6:9.0f} us{min(peers) * 1e6:9.0f} us"
+            f"{min(peers) / ours:7.1f}x"
+        )
+    print("\nPyTorch is eager mode, and for SGD the faster of the default and fused=True.")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

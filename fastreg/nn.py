@@ -1,0 +1,171 @@
+"""Modules. The drop-ins have torch's arguments, attributes and state_dict keys."""
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as _module
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fastreg import _batch_norm, _dropout
+from fastreg._arguments import (
+    MODULE_BY_NAME,
+    NO_ACTIVATION,
+    Activation,
+    ActivationLike,
+    known_activation,
+    parse_activation,
+    probability,
+)
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "DropPath", "Dropout", "NormAct"]
+
+
+class Dropout(torch.nn.Dropout):
+    """`torch.nn.Dropout` on `fastreg.dropout`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _dropout.dropout(input, self.p, self.training, self.inplace)
+
+
+class DropPath(torch.nn.Module):
+    """Stochastic depth: in training, drops each sample whole with probability `p`."""
+
+    def __init__(self, p: float, scale_by_keep: bool = True) -> None:
+        super().__init__()
+        self.p = probability("nn.DropPath", "p", p)
+        self.scale_by_keep = scale_by_keep
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _dropout.drop_path(input, self.p, self.training, scale_by_keep=self.scale_by_keep)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, scale_by_keep={self.scale_by_keep}"
+
+
+def _normalize(
+    norm: _BatchNorm,
+    x: Tensor,
+    residual: Tensor | None = None,
+    activation: Activation = NO_ACTIVATION,
+    p: float = 0.0,
+    path_p: float = 0.0,
+    scale_by_keep: bool = True,
+) -> Tensor:
+    """Run `norm` with an epilogue, by torch's rules for which statistics it uses and updates."""
+    norm._check_input_dim(x)
+    mean = variance = batches = None
+    training = norm.training
+    if not training or norm.track_running_stats:
+        mean, variance = norm.running_mean, norm.running_var
+        if training:
+            batches = norm.num_batches_tracked
+        else:
+            training = mean is None and variance is None
+    return _batch_norm.fused(
+        x, mean, variance, batches, norm.weight, norm.bias, residual,
+        training, norm.momentum, norm.eps, activation, p, path_p, scale_by_keep, None,
+    )  # fmt: skip
+
+
+class BatchNorm1d(torch.nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d` on `fastreg.batch_norm`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _normalize(self, input)
+
+
+class BatchNorm2d(torch.nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d` on `fastreg.batch_norm`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _normalize(self, input)
+
+
+class BatchNorm3d(torch.nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d` on `fastreg.batch_norm`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _normalize(self, input)
+
+
+_NORMS = (
+    *(BatchNorm1d, BatchNorm2d, BatchNorm3d),
+    *(torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d),
+)
+
+
+def _is_watched(child: torch.nn.Module | None) -> bool:
+    """Whether skipping a call of `child` would skip a user's code."""
+    return child is not None and bool(
+        child._forward_hooks
+        or child._forward_pre_hooks
+        or child._backward_hooks
+        or child._backward_pre_hooks
+        or "forward" in child.__dict__
+    )
+
+
+class NormAct(torch.nn.Module):
+    """`dropout(activation(drop_path(norm(x)) + residual))` as one kernel.
+
+    The children are ordinary modules, and their current attributes and modes are read at each call.
+    If one has a hook or is of a type that no kernel covers, they are called one by one.
+
+    Args:
+        norm: A BatchNorm module, torch's or fastreg's.
+        activation: A module, or a name as for `fastreg.batch_norm`.
+        dropout: A Dropout module, or its probability.
+        drop_path: A DropPath module, or its probability.
+    """
+
+    def __init__(
+        self,
+        norm: torch.nn.Module,
+        activation: ActivationLike = None,
+        dropout: torch.nn.Module | float | None = None,
+        drop_path: torch.nn.Module | float | None = None,
+    ) -> None:
+        super().__init__()
+        if isinstance(activation, str):
+            activation = MODULE_BY_NAME[parse_activation("nn.NormAct", activation)[0]]()
+        if isinstance(dropout, int | float):
+            dropout = Dropout(probability("nn.NormAct", "dropout", dropout))
+        if isinstance(drop_path, int | float):
+            drop_path = DropPath(drop_path)
+        if not isinstance(norm, torch.nn.Module):
+            raise TypeError(f"fastreg.nn.NormAct: norm must be a module, got {norm!r}")
+        self.norm = norm
+        self.drop_path = drop_path
+        self.activation = activation
+        self.dropout = dropout
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        norm, path, activation, dropout = self.norm, self.drop_path, self.activation, self.dropout
+        known = known_activation(activation)
+        if (
+            known is not None
+            and type(norm) in _NORMS
+            and (path is None or type(path) is DropPath)
+            and (dropout is None or type(dropout) in (Dropout, torch.nn.Dropout))
+            and not (_is_watched(norm) or _is_watched(activation))
+            and not (_is_watched(path) or _is_watched(dropout))
+            and not _module._has_any_global_hook()
+        ):
+            assert isinstance(norm, _BatchNorm)
+            p = 0.0 if dropout is None else _rate("dropout", dropout)
+            if path is None:
+                return _normalize(norm, x, residual, known, p)
+            scale = bool(path.scale_by_keep)
+            return _normalize(norm, x, residual, known, p, _rate("drop_path", path), scale)
+
+        x = norm(x)
+        if path is not None:
+            x = path(x)
+        if residual is not None:
+            x = x + residual
+        if activation is not None:
+            x = activation(x)
+        return x if dropout is None else dropout(x)
+
+
+def _rate(name: str, child: torch.nn.Module) -> float:
+    return probability("nn.NormAct", f"{name}.p", child.p, child.training)  # type: ignore[arg-type]

@@ -1,0 +1,199 @@
+"""The optimizer."""
+
+import math
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import optimizer as _optimizer
+from torch.optim.optimizer import ParamsT
+
+from fastreg import _backend
+from fastreg.reference import SgdOptions, sgd_step
+
+_OWN_OPTIONS = ("decoupled_weight_decay", "l1", "l1_mode", "max_norm", "kahan")
+
+
+def _options(group: dict[str, Any]) -> SgdOptions:
+    """A group's settings, checked. Schedulers and users change them between steps."""
+    for name in ("lr", "momentum", "dampening", "weight_decay", "l1"):
+        value = group[name]
+        if type(value) is not float and isinstance(value, Tensor) and value.numel() != 1:
+            raise ValueError(f"fastreg.optim.SGD: a tensor {name} must have one element")
+        if not 0.0 <= value < math.inf:
+            raise ValueError(f"fastreg.optim.SGD: {name} must be finite and >= 0, got {value}")
+    max_norm, mode = group["max_norm"], group["l1_mode"]
+    if max_norm is not None and not max_norm > 0:
+        raise ValueError(f"fastreg.optim.SGD: max_norm must be positive or None, got {max_norm}")
+    if mode not in ("penalty", "proximal"):
+        raise ValueError(
+            f"fastreg.optim.SGD: l1_mode must be 'penalty' or 'proximal', got {mode!r}"
+        )
+    lr = group["lr"]
+    return SgdOptions(
+        lr if type(lr) is float or not isinstance(lr, Tensor) else lr.squeeze(),
+        group["momentum"],
+        group["dampening"],
+        group["weight_decay"],
+        group["l1"],
+        math.inf if max_norm is None else max_norm,
+        group["nesterov"],
+        group["maximize"],
+        group["decoupled_weight_decay"],
+        mode == "proximal",
+        group["kahan"],
+    )
+
+
+class SGD(torch.optim.SGD):
+    """`torch.optim.SGD` with more regularizers, as one pass over all parameters.
+
+    Args:
+        foreach: Ignored.
+        fused: Ignored.
+        decoupled_weight_decay: Shrink weights by `lr * weight_decay`, outside the momentum.
+        l1: The strength of an L1 penalty: as if `l1 * w.abs().sum()` were added to the loss.
+        l1_mode: "penalty", or "proximal" to soft-threshold by `lr * l1` after the step instead,
+            which gives exact zeros.
+        max_norm: After the step, `p.renorm_(2, 0, max_norm)` if p has two or more dimensions.
+        kahan: Keep what rounding takes from a 16-bit parameter, and add it to the next step.
+    """
+
+    _step_supports_amp_scaling = True  # GradScaler then leaves unscaling and skipping to step()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        differentiable: bool = False,
+        decoupled_weight_decay: bool = False,
+        l1: float = 0.0,
+        l1_mode: str = "penalty",
+        max_norm: float | None = None,
+        kahan: bool = True,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+            "foreach": None,
+            "fused": None,
+            "differentiable": differentiable,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "l1": l1,
+            "l1_mode": l1_mode,
+            "max_norm": max_norm,
+            "kahan": kahan,
+        }
+        _options(defaults)
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        torch.optim.Optimizer.__init__(self, params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            _options(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's. Options that the checkpoint lacks keep their values."""
+        previous = self.param_groups
+        loaded: dict[str, Any] = {}
+
+        def complete(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+            groups = list(checkpoint["param_groups"])
+            for k, (ours, saved) in enumerate(zip(previous, groups, strict=False)):
+                groups[k] = {name: ours[name] for name in _OWN_OPTIONS} | saved
+                _options(ours | groups[k])
+            loaded.update(checkpoint, param_groups=groups)
+            return loaded
+
+        def restore_compensation(_: torch.optim.Optimizer) -> None:
+            # torch has cast it to the parameter's dtype, in which it would stall.
+            keys = chain.from_iterable(group["params"] for group in loaded["param_groups"])
+            params = chain.from_iterable(group["params"] for group in self.param_groups)
+            for key, param in zip(keys, params, strict=True):
+                saved = loaded["state"].get(key, {}).get("compensation")
+                if saved is not None:
+                    self.state[param]["compensation"] = saved.to(
+                        param.device, torch.float32, copy=True
+                    )
+
+        # As hooks, these see what the user's own pre-hooks made of the checkpoint.
+        with (
+            self.register_load_state_dict_pre_hook(complete),
+            self.register_load_state_dict_post_hook(restore_compensation, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's, without the cost of a profiler range when no profiler runs."""
+        if not set_to_none or torch.compiler.is_compiling() or torch.autograd._profiler_enabled():
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
+        return None
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return what `closure` returns."""
+        if torch.compiler.is_compiling():
+            return self._step_outside_graph(closure)
+        # torch's wrapper, which runs hooks inside a profiler range, costs more than a small step.
+        # A subclass's own step() has been wrapped already.
+        if (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _optimizer._global_optimizer_pre_hooks
+            or _optimizer._global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        ) and type(self).step is SGD.step:
+            return self._observed_step() if closure is None else self._observed_step(closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]  # so that torch does not wrap it
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        groups = [(group["params"], _options(group)) for group in self.param_groups]
+        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if not isinstance(found_inf, Tensor):  # GradScaler passes 0 if there are no gradients
+            found_inf = None
+
+        differentiable = self.defaults["differentiable"]
+        if _backend.extension is None or differentiable:
+            rest = [(p, o) for params, o in groups for p in params if p.grad is not None]
+        else:
+            rest = _backend.extension.sgd_step(groups, self.state, grad_scale, found_inf)
+        if rest and not found_inf:
+            with torch.set_grad_enabled(differentiable):
+                for param, options in rest:
+                    if grad_scale is not None:
+                        param.grad.mul_(grad_scale.double().reciprocal().float().squeeze())
+                    state = self.state.get(param, {})
+                    sgd_step(param, param.grad, state, options)
+                    if state:
+                        self.state[param] = state
+        return loss
+
+    _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
+
+    @torch._disable_dynamo
+    def _step_outside_graph(self, closure: Callable[[], Any] | None) -> Any:
+        return SGD.step(self, closure)

@@ -1,0 +1,20 @@
+"""Each op in plain PyTorch, with the native op's signature.
+
+These define what the kernels compute, and they run wherever no kernel does. Like the kernels they
+compute 16-bit input in float32 and round once. Their masks have the same distribution as the
+kernels' and other bits.
+"""
+
+from fastreg.reference._batch_norm import batch_norm
+from fastreg.reference._dropout import apply_mask, drop_path, dropout, dropout_with_mask
+from fastreg.reference._sgd import SgdOptions, sgd_step
+
+__all__ = [
+    "SgdOptions",
+    "apply_mask",
+    "batch_norm",
+    "drop_path",
+    "dropout",
+    "dropout_with_mask",
+    "sgd_step",
+]

@@ -1,0 +1,87 @@
+"""Dropout and drop path in plain PyTorch."""
+
+import torch
+from torch import Generator, Tensor
+
+from fastreg._arguments import ActivationLike, dense_order, dropout_options, probability
+from fastreg._mask import Mask, check_mask
+from fastreg.reference._epilogue import (
+    activate,
+    check_along,
+    check_input,
+    draw_elements,
+    drop_elements,
+    drop_samples,
+    result_type,
+    scale_kept,
+    widen,
+)
+
+
+def dropout(
+    x: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    bias: Tensor | None = None,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    generator: Generator | None = None,
+) -> Tensor:
+    """See `fastreg.dropout`."""
+    p, parsed = dropout_options(x, p, training, inplace, activation)
+    if p == 0 and bias is None and residual is None and parsed[0] == "none":
+        return x
+    check_input("dropout", x, residual)
+    check_along("dropout", "bias", bias, -1, x)
+    dtype = result_type(x, bias, residual)
+    y = widen(x.to(dtype))
+    if bias is not None:
+        y = y + bias
+    y = drop_elements(activate(y, parsed), p, generator)
+    if residual is not None:
+        y = y + residual
+    return x.copy_(y) if inplace else y.to(dtype)
+
+
+def dropout_with_mask(
+    x: Tensor, p: float = 0.5, *, generator: Generator | None = None
+) -> tuple[Tensor, Mask]:
+    """See `fastreg.dropout_with_mask`."""
+    p = probability("dropout_with_mask", "p", p)
+    check_input("dropout_with_mask", x)
+    if p == 0:
+        return x, Mask.from_bool(torch.ones_like(x, dtype=torch.bool), dense_order(x), p)
+    kept = draw_elements(x, p, generator)
+    return scale_kept(widen(x), kept, p).to(x.dtype), Mask.from_bool(kept, dense_order(x), p)
+
+
+def apply_mask(x: Tensor, mask: Mask) -> Tensor:
+    """See `fastreg.apply_mask`."""
+    check_input("apply_mask", x)
+    check_mask(x, mask)
+    return scale_kept(widen(x), mask.to_bool(), mask.p).to(x.dtype)
+
+
+def drop_path(
+    x: Tensor,
+    p: float,
+    training: bool = True,
+    *,
+    scale_by_keep: bool = True,
+    residual: Tensor | None = None,
+    generator: Generator | None = None,
+) -> Tensor:
+    """See `fastreg.drop_path`."""
+    p = probability("drop_path", "p", p, training)
+    if p == 0 and residual is None:
+        return x
+    check_input("drop_path", x, residual)
+    if p > 0 and x.dim() == 0:
+        raise ValueError(
+            "fastreg.drop_path: dropping samples needs an input with a batch dimension"
+        )
+    dtype = result_type(x, residual)
+    y = drop_samples(widen(x.to(dtype)), p, scale_by_keep, generator)
+    return (y if residual is None else y + residual).to(dtype)

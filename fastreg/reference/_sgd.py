@@ -1,0 +1,101 @@
+"""The SGD step in plain PyTorch."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastreg.reference._epilogue import widen
+
+
+class SgdOptions(NamedTuple):
+    """One parameter group's settings. csrc/ops/module.cpp reads the fields in this order."""
+
+    lr: float | Tensor
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float | Tensor = 0.0
+    l1: float = 0.0
+    max_norm: float = math.inf
+    nesterov: bool = False
+    maximize: bool = False
+    decoupled: bool = False
+    proximal: bool = False
+    kahan: bool = True
+
+
+def sgd_step(param: Tensor, grad: Tensor, state: dict[str, Any], o: SgdOptions) -> None:
+    """Update `param` and its `state` in place. Differentiable if grad mode is on."""
+    for name in ("momentum_buffer", "compensation"):
+        if state.get(name) is not None and state[name].shape != param.shape:
+            raise RuntimeError(
+                f"fastreg.optim.SGD: {name} must have shape {list(param.shape)}, "
+                f"got {list(state[name].shape)}"
+            )
+    # A weight is value + rest, where rest is what 16-bit storage could not hold.
+    compensated = o.kahan and param.dtype in (torch.bfloat16, torch.float16)
+    value = widen(param.clone() if torch.is_grad_enabled() else param)
+    rest = _compensation(param, state) if compensated else None
+    weight = value if rest is None else value + rest
+
+    step = widen(-grad if o.maximize else grad)
+    decays = isinstance(o.weight_decay, Tensor) or o.weight_decay != 0
+    if decays and not o.decoupled:
+        step = _add(step, o.weight_decay * weight)
+    if o.l1 and not o.proximal:
+        step = _add(step, o.l1 * weight.sgn())
+    if o.momentum:
+        buffer = state.get("momentum_buffer")
+        if buffer is None:
+            velocity = step.detach().clone()
+        else:
+            velocity = _add(o.momentum * buffer.to(step), (1 - o.dampening) * step)
+        _store(state, "momentum_buffer", velocity.to(param.dtype))
+        step = _add(step, o.momentum * velocity) if o.nesterov else velocity
+    if decays and o.decoupled:
+        step = _add(step, o.weight_decay * weight)
+
+    limited = math.isfinite(o.max_norm) and param.dim() >= 2
+    if rest is None and not limited and not (o.l1 and o.proximal):
+        param.sub_(o.lr * step)  # a sparse step touches only its own rows
+        return
+    rest = (torch.zeros_like(value) if rest is None else rest) - o.lr * step
+    if o.l1 and o.proximal:
+        weight, shrink = value + rest, o.lr * o.l1
+        rest = torch.where(weight.abs() <= shrink, -value, rest - shrink * weight.sgn())
+    if limited:
+        weight = value + rest
+        norm = torch.linalg.vector_norm(weight, dim=list(range(1, param.dim())), keepdim=True)
+        over = norm > o.max_norm
+        value = torch.where(over, weight * (o.max_norm / (norm + 1e-7)), value)
+        rest = torch.where(over, 0, rest)
+    param.copy_(value + rest)
+    if compensated:
+        _store(state, "compensation", rest - (param.float() - value))
+
+
+def _add(a: Tensor, b: Tensor) -> Tensor:
+    return b + a if a.is_sparse else a + b  # torch adds sparse to dense, not dense to sparse
+
+
+def _store(state: dict[str, Any], name: str, new: Tensor) -> None:
+    """In place where that is possible, as torch does, so that references to the state stay live."""
+    old = state.get(name)
+    if old is None or (old.layout, old.dtype, old.device) != (new.layout, new.dtype, new.device):
+        state[name] = new
+    else:
+        old.copy_(new)
+
+
+def _compensation(param: Tensor, state: dict[str, Any]) -> Tensor:
+    """The saved rest. One beyond half an ulp is stale: something else wrote the weight since."""
+    saved: Tensor | None = state.get("compensation")
+    if saved is None:
+        return torch.zeros_like(param, dtype=torch.float32)
+    info = torch.finfo(param.dtype)
+    size = param.detach().float().abs().clamp(min=info.tiny)
+    limit = size.log2().floor().exp2() * (info.eps / 2)
+    if param.dtype == torch.bfloat16:
+        limit = limit * (param.detach().abs() >= info.tiny)
+    return saved.to(limit).nan_to_num().clamp(-limit, limit)
