@@ -88,7 +88,7 @@ def main() -> int:
         print("cpu: plain PyTorch, because FASTREG_BACKEND=reference")
     else:
         threads = torch.get_num_threads()
-        print(f"cpu: {_build.isa()} kernels, {threads} threads ({_backend.extension.__file__})")
+        print(f"cpu: {_build.isa()} kernels, {threads} threads")
     if command == "build":
         return 0
 

@@ -20,11 +20,13 @@ def _load() -> ModuleType | None:
         raise ImportError(
             f"FASTREG_BACKEND={choice} is not available. Set it to 'reference', or leave it unset."
         )
-    spec = importlib.util.spec_from_file_location("fastreg._C", _build.find_or_build())
+    ops, cpu = _build.find_or_build(_build.ops(), _build.cpu(_build.isa()))
+    spec = importlib.util.spec_from_file_location("fastreg._C", ops)
     assert spec
     assert spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    module.load_backend("cpu", str(cpu))
     _higher_order.register()
     return module
 

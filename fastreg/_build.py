@@ -1,7 +1,9 @@
-"""The build recipe, called by setup.py and by the first import.
+"""The build recipe, called by setup.py and at run time.
 
-The extension uses torch's C++ ABI, so it is always compiled against the torch that will run it. A
-library's file name is a hash of all that it depends on: one that does not fit is never found.
+There is one library for the ops and one for each back end's kernels. They use torch's C++ ABI, so
+they are always compiled against the torch that will run them. A library's file name is a hash of
+all that it depends on: one that does not fit is never found.
+
 This file imports nothing from fastreg, so that setup.py can load it alone.
 """
 
@@ -13,16 +15,20 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 PACKAGE = Path(__file__).parent
 # Installed, the sources are inside the package; in a checkout they are beside it.
 SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
+TORCH = Path(torch.__file__).parent
 
 _X86 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"]
-ISA_FLAGS = {
+ISA_FLAGS = {  # from the least that a CPU can have to the most
     "DEFAULT": [],
     "AVX2": _X86,
     "AVX512": [*_X86, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"],
@@ -34,89 +40,111 @@ class BuildError(ImportError):
     """The native kernels could not be compiled."""
 
 
+class Library(NamedTuple):
+    name: str
+    compiler: Sequence[str]
+    # Each list is one translation unit. Headers beside them and in common/ are dependencies too.
+    units: Sequence[Sequence[Path]]
+    flags: Sequence[str]
+    link: Sequence[str]
+
+    def file_name(self) -> str:
+        target = (torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"))
+        digest = hashlib.sha256(repr((target, self.flags, self.link)).encode())
+        folders = {source.parent for unit in self.units for source in unit} | {SOURCES / "common"}
+        for folder in sorted(folders, key=lambda folder: folder.name):
+            for path in sorted(folder.iterdir()):
+                if path.suffix in (".h", ".cpp", ".cuh", ".cu"):
+                    digest.update(path.read_bytes())
+        return f"{self.name}-{digest.hexdigest()[:16]}.so"
+
+
 def isa() -> str:
     """The instruction set to build for: torch's own choice, which ATEN_CPU_CAPABILITY lowers."""
     capability = torch.backends.cpu.get_cpu_capability()
     return capability if capability in ISA_FLAGS else "DEFAULT"
 
 
-def _extra_flags() -> list[str]:
-    return shlex.split(os.environ.get("FASTREG_CXXFLAGS", ""))
+def cxx_library(
+    name: str, units: Sequence[Sequence[Path]], flags: Sequence[str], link: Sequence[str]
+) -> Library:
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    common = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", abi]
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    return Library(name, compiler, units, [*common, *flags], ["-lc10", "-ltorch_cpu", *link])
 
 
-def library_name() -> str:
-    """The file name of the library for these sources, this torch, this Python and this CPU."""
-    target = (
-        torch.__version__,
-        torch.version.git_version,
-        torch.compiled_with_cxx11_abi(),
-        sysconfig.get_config_var("EXT_SUFFIX"),
-        _extra_flags(),
-    )
-    digest = hashlib.sha256(repr(target).encode())
-    sources = [*SOURCES.glob("*/*.h"), *SOURCES.glob("*/*.cpp")]
-    for path in [Path(__file__), *sorted(sources)]:
-        digest.update(path.read_bytes())
-    return f"cpu-{isa().lower()}-{digest.hexdigest()[:16]}.so"
+def ops() -> Library:
+    # torch's headers take longer to parse than the ops do, so the ops share one translation unit.
+    python = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+    return cxx_library("ops", [sorted(SOURCES.glob("ops/*.cpp"))], [], ["-ltorch_python", *python])
+
+
+def cpu(isa: str) -> Library:
+    extra = shlex.split(os.environ.get("FASTREG_CXXFLAGS", ""))
+    flags = ["-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+    flags += [f"-DCPU_CAPABILITY={isa}", f"-DCPU_CAPABILITY_{isa}", *ISA_FLAGS[isa], *extra]
+    units = [[source] for source in sorted(SOURCES.glob("cpu/*.cpp"))]
+    return cxx_library(f"cpu-{isa.lower()}", units, flags, extra)
 
 
 def cache_directory() -> Path:
-    """Where libraries that are built at import are kept."""
+    """Where libraries that are built at run time are kept."""
     shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get("FASTREG_CACHE_DIR") or f"{shared}/fastreg").expanduser().absolute()
 
 
-def find_or_build() -> Path:
-    """The path of a library that fits, compiled into the cache if there is none."""
-    name = library_name()
-    installed = PACKAGE / "_lib" / name
-    return installed if installed.exists() else build(cache_directory() / name)
+def locate(library: Library) -> Path:
+    """Where `library` is, or will be once it is built."""
+    installed = PACKAGE / "_lib" / library.file_name()
+    return installed if installed.exists() else cache_directory() / installed.name
 
 
-def build(library: Path) -> Path:
-    """Compile `library` unless it exists. Of several processes, one compiles and the rest wait."""
-    if library.exists():
-        return library
+def find_or_build(*libraries: Library) -> list[Path]:
+    """The libraries' paths. Of several processes that miss one, one compiles and the rest wait."""
+    paths = [locate(library) for library in libraries]
+    missing = {path: one for path, one in zip(paths, libraries, strict=True) if not path.exists()}
+    if not missing:
+        return paths
     from filelock import FileLock  # an OS lock, which dies with its process
 
-    compiler = _compiler()
+    for library in missing.values():
+        if not shutil.which(library.compiler[0]):
+            raise BuildError(
+                f"fastreg needs a C++ compiler to build its kernels, and '{library.compiler[0]}' "
+                f"was not found. Install g++ or clang++, or point CXX at one. {_WAY_OUT}"
+            )
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(library.with_suffix(".lock")):
-            if not library.exists():
-                _compile(compiler, library)
+        cache_directory().mkdir(parents=True, exist_ok=True)
+        with ExitStack() as locks:
+            for path in sorted(missing):
+                locks.enter_context(FileLock(path.with_suffix(".lock")))
+            if missing := {path: one for path, one in missing.items() if not path.exists()}:
+                _compile(missing)
     except OSError as error:
         raise BuildError(
-            f"fastreg cannot build its kernels in {library.parent}: {error}. "
+            f"fastreg cannot build its kernels in {cache_directory()}: {error}. "
             f"FASTREG_CACHE_DIR chooses another folder. {_WAY_OUT}"
         ) from error
-    return library
+    return paths
 
 
-def _compiler() -> list[str]:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if not shutil.which(compiler[0]):
-        raise BuildError(
-            f"fastreg needs a C++ compiler to build its kernels, and '{compiler[0]}' was not "
-            f"found. Install g++ or clang++, or point CXX at one. {_WAY_OUT}"
-        )
-    return compiler
-
-
-def _compile(compiler: list[str], library: Path) -> None:
+def _compile(libraries: dict[Path, Library]) -> None:
     import ninja
 
+    names = " and ".join(library.name for library in libraries.values())
     print(
-        f"fastreg: compiling the {isa()} kernels for torch {torch.__version__} into "
-        f"{library.parent}. This happens once, and takes about a minute.",
+        f"fastreg: compiling {names} for torch {torch.__version__} into {cache_directory()}. "
+        "This happens once, and takes a minute or two.",
         file=sys.stderr,
         flush=True,
     )
     # A killed build's compilers may still be writing, so each attempt has a folder of its own.
-    for abandoned in library.parent.glob(f"{library.stem}-*"):
+    prefix = f"{next(iter(libraries)).stem}-"
+    for abandoned in cache_directory().glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=f"{library.stem}-", dir=library.parent) as folder:
-        _write_recipe(compiler, Path(folder))
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=cache_directory()) as folder:
+        _write_recipe(list(libraries.values()), Path(folder))
         result = subprocess.run(
             [Path(ninja.BIN_DIR, "ninja"), "--quiet"],
             cwd=folder,
@@ -128,58 +156,36 @@ def _compile(compiler: list[str], library: Path) -> None:
         )
         if result.returncode:
             raise BuildError(
-                f"fastreg could not compile its kernels:\n{result.stdout[:6000]}\n"
+                f"fastreg could not compile {names}:\n{result.stdout[:6000]}\n"
                 f"It needs a C++20 compiler and Python's headers. {_WAY_OUT}"
             )
-        Path(folder, "library.so").replace(library)
+        for path, library in libraries.items():
+            Path(folder, f"{library.name}.so").replace(path)
 
 
-def _write_recipe(compiler: list[str], folder: Path) -> None:
+def _write_recipe(libraries: Sequence[Library], folder: Path) -> None:
     from ninja import ninja_syntax
 
-    root = Path(torch.__file__).parent
-    system = [
-        root / "include",
-        root / "include/torch/csrc/api/include",
-        sysconfig.get_path("include"),
-    ]
-    common = [
-        "-std=c++20",
-        "-fPIC",
-        "-fvisibility=hidden",
-        "-DNDEBUG",
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        f"-I{SOURCES}",
-        *(f"-isystem{path}" for path in system),
-    ]
-    kernel = [
-        "-O2",
-        "-fopenmp-simd",
-        "-ffp-contract=off",
-        "-fno-math-errno",
-        "-fno-trapping-math",
-        f"-DCPU_CAPABILITY={isa()}",
-        f"-DCPU_CAPABILITY_{isa()}",
-        *ISA_FLAGS[isa()],
-    ]
-    link = ["-shared", f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
-    if sys.platform == "darwin":
-        link += ["-undefined", "dynamic_lookup"]
-
-    # torch's headers take longer to parse than the ops do, so the ops share one translation unit.
-    ops = folder / "ops.cpp"
-    ops.write_text("".join(f'#include "ops/{p.name}"\n' for p in sorted(SOURCES.glob("ops/*.cpp"))))
-    units = {Path(ops.name): ["-O2"]} | {p: kernel for p in sorted(SOURCES.glob("cpu/*.cpp"))}
-
-    def command(*words: str) -> str:
-        return str(ninja_syntax.escape(shlex.join([*compiler, *words, *_extra_flags()])))
+    headers = [f"-I{SOURCES}"]
+    for path in TORCH / "include", TORCH / "include/torch/csrc/api/include":
+        headers += ["-isystem", str(path)]
+    headers += ["-isystem", sysconfig.get_path("include")]
 
     with (folder / "build.ninja").open("w") as file:
         recipe = ninja_syntax.Writer(file, width=sys.maxsize)
         recipe.rule("run", "$line")
-        objects = [f"{source.stem}.o" for source in units]
-        for target, (source, flags) in zip(objects, units.items(), strict=True):
-            line = command(*common, *flags, "-c", str(source), "-o", target)
-            recipe.build(target, "run", variables={"line": line})
-        line = command(*objects, *link, "-o", "library.so")
-        recipe.build("library.so", "run", objects, variables={"line": line})
+
+        def step(target: str, inputs: list[str], words: list[str]) -> None:
+            line = ninja_syntax.escape(shlex.join([*words, "-o", target]))
+            recipe.build(target, "run", inputs, variables={"line": line})
+
+        for name, compiler, units, flags, link in libraries:
+            objects = []
+            for unit in units:
+                source = f"{name}-{unit[0].name}"
+                (folder / source).write_text("".join(f'#include "{path}"\n' for path in unit))
+                objects.append(f"{source}.o")
+                step(objects[-1], [], [*compiler, *flags, *headers, "-c", source])
+            step(
+                f"{name}.so", objects, [*compiler, "-shared", *objects, f"-L{TORCH / 'lib'}", *link]
+            )

@@ -51,7 +51,8 @@ def _normalize(
     scale_by_keep: bool = True,
 ) -> Tensor:
     """Run `norm` with an epilogue, by torch's rules for which statistics it uses and updates."""
-    norm._check_input_dim(x)
+    if not isinstance(x, torch.fx.Proxy):
+        norm._check_input_dim(x)
     mean = variance = batches = None
     training = norm.training
     if not training or norm.track_running_stats:

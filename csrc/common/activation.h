@@ -68,7 +68,8 @@ struct Curve {
       return z <= -3 ? V{} : z >= 3 ? g : g * madd(z, splat<V>(1.0 / 3), splat<V>(0.5));
     }
     if (kind == Activation::Gelu) {
-      return g * madd(z * kNormalPeak, Math<V>::exp(z * z * S(-0.5)), normal_cdf(z));
+      const V x = z * kSqrtHalf;  // as in normal_cdf, so that the two can share an exponential
+      return g * madd(z * kNormalPeak, Math<V>::exp(-(x * x)), normal_cdf(z));
     }
     const V s = 1 / (Math<V>::exp(-logit(z)) + 1);
     const V rate = kind == Activation::Silu ? z : cubic(z, 3 * kCubic);  // z * logit'(z)

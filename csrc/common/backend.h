@@ -134,3 +134,6 @@ struct Backend {
 };
 
 }  // namespace fastreg
+
+// A back end is a shared library that exports this one symbol.
+extern "C" __attribute__((visibility("default"))) const fastreg::Backend fastreg_backend;

@@ -55,7 +55,7 @@ void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots
   const T *x0 = sample(0), *x1 = sample(1), *x2 = sample(2);
   if (inner == 1) {
     return for_each_vector<Arithmetic<T>>(0, group.channels, [=](int64_t c, int n) FASTREG_LAMBDA {
-      store(pivots + c, median(load(x0 + c, n), load(x1 + c, n), load(x2 + c, n)));
+      store(pivots + c, median(load(x0 + c, n), load(x1 + c, n), load(x2 + c, n)), n);
     });
   }
   for (int64_t c = 0; c < group.channels; ++c) {
@@ -147,13 +147,13 @@ struct Epilogue {
   }
 
   // The gradient of the normalised value. The residual's is stored if there is a place for it.
-  FASTREG_INLINE V backward(int64_t i, int n, V normalized, V g, T* grad_residual) {
+  FASTREG_INLINE V backward(int64_t i, int n, V normalized, V g, Output<T> grad_residual) {
     if constexpr (!kPlain) g = mask.backward(i, n, g);
     if constexpr (!std::is_same_v<Act, Identity<V>>) {
       g = activation.gradient(activation_input(i, n, normalized), g);
     }
     if constexpr (kPlain) return g;
-    if (grad_residual) store(grad_residual + i, g, n);
+    if (grad_residual) grad_residual.store(i, g, n);
     return path.apply(i, g);
   }
 };
@@ -179,7 +179,8 @@ template <class T>
 void forward(const BatchNormForward& a, const Group& group, double momentum) {
   using A = Arithmetic<T>;
   const auto* x = static_cast<const T*>(a.x.data);
-  auto* y = static_cast<T*>(a.y.data);
+  const Output<T> y(a.y, a.numel);
+  const int64_t ahead = group.lookahead();
   const Table<A> table(group, 3);
   if (a.training) {
     batch_statistics<T>(a, group, table, momentum);
@@ -190,8 +191,8 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
 
   with_epilogue<T>(a, true, [&](auto epilogue) {
     const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
-      store(y + i, epilogue.forward(i, n, madd(load(x + i, n) - k[kMean], k[kScale], k[kShift])),
-            n);
+      prefetch(x, i + ahead);
+      y.store(i, epilogue.forward(i, n, madd(load(x + i, n) - k[kMean], k[kScale], k[kShift])), n);
     };
     for_each_tile(group, [&](Tile tile) { map_tile<3>(group, tile, table, body); });
   });
@@ -226,8 +227,8 @@ void backward(const BatchNormBackward& a, const Group& group) {
   using V = Vec<A>;
   const auto* x = static_cast<const T*>(a.x.data);
   const auto* grad_y = static_cast<const T*>(a.grad_y.data);
-  auto* grad_x = static_cast<T*>(a.grad_x.data);
-  auto* grad_residual = static_cast<T*>(a.grad_residual.data);
+  const Output<T> grad_x(a.grad_x, a.numel), grad_residual(a.grad_residual, a.numel);
+  const int64_t ahead = group.lookahead();
   const Table<A> table(group, 5);
   normalize_rows(a, group, table);
 
@@ -236,7 +237,7 @@ void backward(const BatchNormBackward& a, const Group& group) {
       const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
         const V d = load(x + i, n) - k[kMean];
         const V g =
-            epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n), nullptr);
+            epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n), {{}, 0});
         return Terms<A, 2>{g, g * d};
       };
       gradient_rows(a, group, sum_channels<3, 2>(group, table, body), table);
@@ -249,7 +250,8 @@ void backward(const BatchNormBackward& a, const Group& group) {
                                     grad_residual);
       // In eval mode an element's gradient depends on no other, not even on a NaN.
       const V centring = training ? madd(d, k[kSlope], k[kOffset]) : V{};
-      store(grad_x + i, madd(g, k[kScale], centring), n);
+      grad_x.store(i, madd(g, k[kScale], centring), n);
+      prefetch(x, i + ahead), prefetch(grad_y, i + ahead);
     };
     for_each_tile(group, [&](Tile tile) { map_tile<5>(group, tile, table, body); });
   });

@@ -9,6 +9,8 @@ constexpr int64_t kAlignment = 16;      // elements: the widest vector, and two 
 constexpr int64_t kMinPlaneRun = 1024;  // elements that make a jump in memory worth its miss
 constexpr int64_t kMinColumnRun = 256;
 constexpr int64_t kFewRows = 512;  // up to here, merging parts would cost more than the jumps
+constexpr int64_t kSmallPlane =
+    64;  // up to here, a table beats crossing a boundary every few vectors
 constexpr int64_t kMaxParts = 64;
 
 // A vector then touches two planes at most.
@@ -19,11 +21,12 @@ bool is_planar(int64_t inner) { return inner >= kAlignment; }
 Plan::Plan(int64_t numel, Axis channels) : numel_(numel), channels_(channels) {
   const int64_t inner = channels.stride, row = channels.size * inner;
   rows_ = numel / row;
-  const int64_t run = std::max(is_planar(inner) ? kMinPlaneRun : kMinColumnRun, kGrain / rows_);
+  planar_ = is_planar(inner) && (inner > kSmallPlane || rows_ < 16 || rows_ > kFewRows);
+  const int64_t run = std::max(planar_ ? kMinPlaneRun : kMinColumnRun, kGrain / rows_);
   group_size_ = round_up(ceil_div(run, inner), kAlignment / std::gcd(inner, kAlignment));
   const int64_t groups = ceil_div(channels.size, group_size_);
   const bool whole_bytes = row % 8 == 0 || rows_ == 1;  // else threads would share mask bytes
-  const bool pays = is_planar(inner) ? groups >= 8 || groups % 2 == 0 : rows_ <= kFewRows;
+  const bool pays = planar_ ? groups >= 8 || groups % 2 == 0 : rows_ <= kFewRows;
   if (groups < 2 || !whole_bytes || !pays) group_size_ = channels.size;
 }
 
@@ -32,7 +35,7 @@ Group Plan::group(int64_t index) const {
   const int64_t inner = channels_.stride, first = index * group_size_;
   const int64_t count = std::min(group_size_, channels_.size - first), run = count * inner;
   const Tile tile{first * inner, run, rows_, channels_.size * inner};
-  return {first, count, inner, run, is_planar(inner), tile, run};
+  return {first, count, inner, run, planar_, tile, run};
 }
 
 Group Plan::whole(int64_t numel, Axis channels) {
@@ -42,9 +45,10 @@ Group Plan::whole(int64_t numel, Axis channels) {
   if (!planar && period < kMinColumnRun) {
     period = round_up(std::min(kMinColumnRun, numel), std::lcm(period, kAlignment));
   }
-  // Each part pays for its own sums, so it must have many elements for each of them.
-  const int64_t least = std::max(kGrain, planar ? 256 * channels.size : 32 * period);
-  const int64_t parts = std::bit_floor<uint64_t>(std::clamp<int64_t>(numel / least, 1, kMaxParts));
+  // Each part pays for its own sums, so parts grow along with their number.
+  const int64_t terms = numel / (planar ? kAlignment * channels.size : period);
+  const int64_t most = std::min<int64_t>(numel / kGrain, std::sqrt(terms / 16));
+  const int64_t parts = std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, kMaxParts));
   const int64_t part_length = round_up(ceil_div(numel, parts), kAlignment);
   return {0, channels.size, channels.stride, period, planar, {0, numel}, part_length};
 }
@@ -53,11 +57,15 @@ template <class A>
 void Table<A>::spread(int first, int last) const {
   if (group_.planar) return;
   const int64_t inner = group_.inner, length = group_.period + kLanes<A>;
+  const Scratch<A> values(inner > 1, group_.channels);
   for (int j = first; j < last; ++j) {
     A* const row = (*this)[j];
     if (inner > 1) {
-      for (int64_t c = group_.channels - 1; c >= 0; --c)
-        std::fill_n(row + c * inner, inner, A(row[c]));
+      std::copy_n(row, group_.channels, values[0]);
+      for (int64_t c = 0; c < group_.channels; ++c) {  // the next channel overwrites any excess
+        const auto v = splat<Vec<A>>(values[0][c]);
+        for (int64_t i = 0; i < inner; i += kLanes<A>) store(row + c * inner + i, v);
+      }
     }
     for (int64_t done = group_.channels * inner; done < length; done *= 2) {
       std::copy_n(row, std::min(done, length - done), row + done);
@@ -91,7 +99,11 @@ void ColumnSums<A>::flush() {
         for (int64_t c = 0; c < size; ++c) totals[c] += columns[c];
       } else {
         for (int64_t c = 0, i = 0; i < size; ++c, i += inner) {
-          totals[c] += std::accumulate(columns + i, columns + std::min(i + inner, size), 0.0);
+          Vec<A> sum{};
+          for_each_vector<A>(i, std::min(i + inner, size), [&](int64_t k, int n) FASTREG_LAMBDA {
+            sum += first_lanes(n, load(columns + k), Vec<A>{});
+          });
+          totals[c] += sum_lanes(widen_sum(sum));
         }
       }
     }

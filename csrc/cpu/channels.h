@@ -27,6 +27,9 @@ struct Group {
   // How a group of one run is cut for threads. It depends on the shape alone, as does therefore
   // the order of every sum.
   int64_t part_length;
+  // The distance to the next group's elements. Fetching them while this group is written hides the
+  // jumps between runs; within one long run the hardware does better alone.
+  int64_t lookahead() const { return tile.count > 1 ? tile.length : 0; }
   int64_t parts() const { return ceil_div(tile.length, part_length); }
   Tile part(int64_t index) const {
     const int64_t skip = index * part_length;
@@ -56,6 +59,7 @@ class Plan {
   int64_t numel_;
   Axis channels_;
   int64_t rows_, group_size_;
+  bool planar_;
 };
 
 // A group's coefficients. Fill in rows of one value a channel, then spread() them.
@@ -229,14 +233,19 @@ void map_tile(const Group& group, Tile tile, const Table<A>& table, Body body) {
   detail::walk_columns<K, 0, A>(group, tile, table, nullptr, no_terms);
 }
 
-// Calls f(tile) for tiles that cover the group, in parallel if it is the only one.
+// Calls f(tile) for tiles that cover the group, in parallel if it is the only one. Each thread
+// starts at the end of its share, which is what an earlier pass has left in its caches.
 template <class F>
 void for_each_tile(const Group& group, const F& f) {
-  if (group.tile.count > 1) return f(group.tile);
-  constexpr int64_t kStep = 256;
+  if (group.tile.count > 1) return f(group.tile), finish_stores();
+  constexpr int64_t kStep = 256, kSteps = 256;
   const Tile all = group.tile;
   parallel_for(ceil_div(all.length, kStep), kGrain / kStep, [&](int64_t begin, int64_t end) {
-    f(Tile{all.begin + begin * kStep, std::min(end * kStep, all.length) - begin * kStep});
+    for (; end > begin; end -= kSteps) {
+      const int64_t start = std::max(begin, end - kSteps) * kStep;
+      f(Tile{all.begin + start, std::min(end * kStep, all.length) - start});
+    }
+    finish_stores();
   });
 }
 
@@ -252,6 +261,7 @@ Scratch<double> sum_channels(const Group& group, const Table<A>& table, const Bo
       detail::sum_tile<K, S, kPlanes>(group, group.part(part), table, totals[part * S],
                                       totals.pitch(), body);
     }
+    finish_stores();
   });
   for (int64_t part = 1; part < parts; ++part) {
     std::transform(totals[0], totals[S], totals[part * S], totals[0], std::plus<>());

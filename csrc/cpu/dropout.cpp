@@ -41,11 +41,11 @@ void after_drawing(const Mask& mask, Tile tile, F f) {
 
 // Dropout with nothing fused, in either direction.
 template <class From, class To>
-__attribute__((noinline)) void drop(const From* from, To* to, const Mask& mask, Tile tile) {
+__attribute__((noinline)) void drop(const From* from, Output<To> to, const Mask& mask, Tile tile) {
   const MaskLanes<Arithmetic<From>> lanes(mask);
   for_each_vector<Arithmetic<From>>(tile.begin, tile.begin + tile.length,
                                     [=](int64_t i, int n) FASTREG_LAMBDA {
-                                      store(to + i, lanes.drop(i, n, load(from + i, n)), n);
+                                      to.store(i, lanes.drop(i, n, load(from + i, n)), n);
                                     });
 }
 
@@ -54,7 +54,7 @@ void forward(const DropoutForward& a) {
   using A = Arithmetic<X>;
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* residual = static_cast<const Y*>(a.residual.data);
-  auto* y = static_cast<Y*>(a.y.data);
+  const Output<Y> y(a.y, a.numel, a.y.data == a.x.data);
   const Group group = Plan::whole(a.numel, {a.bias_size});
 
   if (a.mask.p > 0 && !a.bias && !residual && !a.path.uniform && !a.activation.kind) {
@@ -68,7 +68,7 @@ void forward(const DropoutForward& a) {
                           int64_t i, int n, Coefficients<A, 1> k) mutable FASTREG_LAMBDA {
       Vec<A> v = path.apply(i, mask.forward(i, n, activation, load(x + i, n) + k[0]));
       if (residual) v += load(residual + i, n);
-      store(y + i, v, n);
+      y.store(i, v, n);
     };
     for_each_tile(group, [&](Tile tile) {
       after_drawing(a.mask, tile,
@@ -82,7 +82,7 @@ void backward(const DropoutBackward& a) {
   using A = Arithmetic<X>;
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* grad_y = static_cast<const Y*>(a.grad_y.data);
-  auto* grad_x = static_cast<X*>(a.grad_x.data);
+  const Output<X> grad_x(a.grad_x, a.numel);
   const Group group = Plan::whole(a.numel, {a.bias_size});
 
   if (a.mask.p > 0 && !a.grad_bias && !a.path.uniform && !a.activation.kind) {
@@ -96,7 +96,7 @@ void backward(const DropoutBackward& a) {
       if constexpr (!std::is_same_v<decltype(activation), Identity<Vec<A>>>) {
         g = activation.gradient(load(x + i, n) + k[0], g);
       }
-      store(grad_x + i, g, n);
+      grad_x.store(i, g, n);
       return Terms<A, 1>{g};
     };
     if (a.grad_bias) {

@@ -56,6 +56,15 @@ FASTREG_INLINE Shorts upper_halves(Words v) {
   }(std::make_integer_sequence<int, kLanes<float>>{});
 }
 
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+template <class V>
+FASTREG_INLINE void stream(void* to, V v) {
+  if constexpr (sizeof v == 16) _mm_stream_si128(static_cast<__m128i*>(to), __m128i(v));
+  if constexpr (sizeof v == 32) _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(v));
+  if constexpr (sizeof v == 64) _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(v));
+}
+#endif
+
 // How a vector of T is stored.
 template <class T>
 struct Format {
@@ -159,6 +168,49 @@ FASTREG_INLINE void store(T* to, Wide<T> wide, int n = kLanes<Arithmetic<T>>) {
 #endif
 }
 
+// An output array. A large one is written past the caches: that saves reading each line before it
+// is overwritten, and keeps the inputs cached for a second pass.
+template <class T>
+class Output {
+  using Stored = typename detail::Format<T>::Stored;
+  static constexpr int64_t kStreamBytes = 8 << 20;
+
+ public:
+  Output(Array array, int64_t numel, bool in_place = false)
+      : data_(static_cast<T*>(array.data)),
+        misfit_(numel * int64_t{sizeof(T)} >= kStreamBytes && !in_place ? sizeof(Stored) - 1 : -1) {
+  }
+
+  explicit operator bool() const { return data_ != nullptr; }
+
+  FASTREG_INLINE void store(int64_t i, Wide<T> v, int n) const {
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+    if (n == kLanes<Arithmetic<T>> && !(reinterpret_cast<uintptr_t>(data_ + i) & misfit_)) {
+      return detail::stream(data_ + i, detail::Format<T>::round(v));
+    }
+#endif
+    cpu::store(data_ + i, v, n);
+  }
+
+ private:
+  T* data_;
+  uintptr_t misfit_;  // address bits that rule a streaming store out
+};
+
+// Makes this thread's streaming stores visible to the others.
+FASTREG_INLINE void finish_stores() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
+// Asks for an address that need not be valid, into the second-level cache.
+template <class T>
+FASTREG_INLINE void prefetch(const T* array, int64_t i) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + i * sizeof(T)), 0, 2);
+}
+
 // What `v` would be after a store to T and a load.
 template <class T>
 FASTREG_INLINE Wide<T> rounded(Wide<T> v) {
@@ -200,13 +252,13 @@ void write(Array array, int64_t first, int64_t count, const A* from) {
 }
 
 // Uninitialised working memory: `rows` rows, each aligned for vectors and one vector longer than
-// asked for.
+// asked for. A whole vector can be loaded from any element.
 template <class S>
 class Scratch {
  public:
   Scratch(int64_t rows, int64_t length)
       : pitch_(round_up(length, kLanes<float>) + kLanes<float>),
-        memory_(new S[rows * pitch_ + kLanes<S>]),
+        memory_(new S[rows * pitch_ + 2 * kLanes<S>]),
         start_(reinterpret_cast<S*>(
             round_up(reinterpret_cast<intptr_t>(memory_.get()), kVectorBytes))) {}
 

@@ -155,7 +155,38 @@ struct VectorMath {
 
 }  // namespace fastreg::cpu
 
+// at::vec calls out to Sleef for these, which spills every register of the loop around it and made
+// BatchNorm + SiLU no faster than stock.
 template <>
-struct fastreg::Math<fastreg::cpu::Vec<float>> : fastreg::cpu::VectorMath<float> {};
+struct fastreg::Math<fastreg::cpu::Vec<float>> : fastreg::cpu::VectorMath<float> {
+  // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, to about one ulp. Zero below -87.7, Inf above 88.4.
+  static FASTREG_INLINE V exp(V x) {
+    constexpr float kRounder = 0x1.8p23f + 127;  // leaves n + 127 in the low bits of a sum
+    x = clamp(x, splat<V>(-88), splat<V>(89));
+    const V biased = fma(x, splat<V>(1.44269504f), splat<V>(kRounder)), n = biased - kRounder;
+    const V r = fma(n, splat<V>(2.12194440e-4f), fma(n, splat<V>(-0.693359375f), x));
+    const V power = cpu::cast_bits<V>(cpu::cast_bits<cpu::Vec<uint32_t>>(biased) << 23);
+    return power * horner(r, 0.00138144649f, 0.00836878084f, 0.0416683927f, 0.166665196f,
+                          0.49999994f, 1.f, 1.f);
+  }
+
+  // Abramowitz and Stegun 7.1.26, as in torch's own kernels: right to 1.5e-7.
+  static FASTREG_INLINE V erf(V x) {
+    const V t = 1 / fma(x < 0 ? -x : x, splat<V>(0.3275911f), splat<V>(1));
+    const V series =
+        horner(t, 1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f);
+    const V size = fma(-t * series, exp(-(x * x)), splat<V>(1));
+    return x < 0 ? -size : size;
+  }
+
+ private:
+  template <class... Rest>
+  static FASTREG_INLINE V horner(V x, float highest, Rest... rest) {
+    V sum = splat<V>(highest);
+    ((sum = fma(sum, x, splat<V>(rest))), ...);
+    return sum;
+  }
+};
+
 template <>
 struct fastreg::Math<fastreg::cpu::Vec<double>> : fastreg::cpu::VectorMath<double> {};

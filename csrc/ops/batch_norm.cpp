@@ -95,7 +95,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   const Tensor bits = empty_vector(x, at::kByte, p > 0 || gate ? Epilogue::mask_bytes(x) : 0);
   if (x.is_meta()) return {y, statistics, bits};
   if (x.numel() == 0) {
-    if (has(batches)) batches->add_(1);
+    if (has(batches)) backed(*batches).add_(1);
     return {y, statistics.zero_(), bits};
   }
 
@@ -103,13 +103,14 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   if (updates) at::assert_no_internal_overlap(*mean), at::assert_no_internal_overlap(*variance);
   const Inputs inputs(layout, type, x, weight, bias, residual, path);
   const Tensor dense_mean = contiguous(mean), dense_variance = contiguous(variance);
-  backend(x).batch_norm_forward(
-      {inputs.describe(layout, e, training, output(statistics),
-                       e.forward_mask(check, bits, key, gate)),
-       /*running_mean=*/updates ? output(dense_mean) : input(dense_mean),
-       /*running_var=*/updates ? output(dense_variance) : input(dense_variance),
-       /*batches=*/has(batches) ? writable<int64_t>(*batches) : nullptr,
-       /*cumulative=*/!momentum && has(batches), momentum.value_or(0), eps, output(y)});
+  backend(x.device())
+      .batch_norm_forward({inputs.describe(layout, e, training, output(statistics),
+                                           e.forward_mask(check, bits, key, gate)),
+                           /*running_mean=*/updates ? output(dense_mean) : input(dense_mean),
+                           /*running_var=*/updates ? output(dense_variance) : input(dense_variance),
+                           /*batches=*/has(batches) ? writable<int64_t>(*batches) : nullptr,
+                           /*cumulative=*/!momentum && has(batches), momentum.value_or(0), eps,
+                           output(y)});
   if (updates && !dense_mean.is_same(*mean)) mean->copy_(dense_mean);
   if (updates && !dense_variance.is_same(*variance)) variance->copy_(dense_variance);
   return {y, statistics, bits};
@@ -142,11 +143,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
 
   const Inputs inputs(layout, type, x, weight, bias, residual, path);
   const Tensor dense_grad = layout.arrange(grad, type);
-  const Tensor dense_statistics = statistics.contiguous(), bits = contiguous(mask);
-  backend(x).batch_norm_backward(
-      {inputs.describe(layout, e, training, input(dense_statistics), e.backward_mask(check, bits)),
-       input(dense_grad), output(grad_x), output(grad_residual), output(grad_weight),
-       output(grad_bias)});
+  const Tensor dense_statistics = contiguous(statistics), bits = contiguous(mask);
+  backend(x.device())
+      .batch_norm_backward({inputs.describe(layout, e, training, input(dense_statistics),
+                                            e.backward_mask(check, bits)),
+                            input(dense_grad), output(grad_x), output(grad_residual),
+                            output(grad_weight), output(grad_bias)});
   return {grad_x, grad_weight, grad_bias, grad_residual};
 }
 
@@ -166,10 +168,7 @@ struct BatchNorm : torch::autograd::Function<BatchNorm> {
     const bool gate = gate_in_mask(result.e, residual);
     if (gate) result.e.activation = "none";
     const bool recompute = has(residual) && result.e.parsed_activation().kind;
-    result.e.save(ctx);
-    ctx->saved_data["training"] = result.training;
-    ctx->saved_data["eps"] = result.eps;
-    ctx->saved_data["residual"] = has(residual);
+    result.e.save(ctx, result.training, result.eps, has(residual));
     ctx->save_for_backward({x, weight.value_or(Tensor()), bias.value_or(Tensor()),
                             recompute ? *residual : Tensor(), result.statistics,
                             gate || result.e.p > 0 ? result.mask : Tensor(),
@@ -187,16 +186,16 @@ struct BatchNorm : torch::autograd::Function<BatchNorm> {
     const MaybeTensor weight = maybe(saved[1]), bias = maybe(saved[2]), residual = maybe(saved[3]),
                       mask = maybe(saved[5]), path = maybe(saved[6]);
     at::DimVector order;
-    const Epilogue e = Epilogue::restore(ctx, order);
-    auto wanted = wanted_gradients<4>(
-        ctx, {true, has(weight), has(bias), ctx->saved_data["residual"].toBool()});
+    const auto [e, own] = Epilogue::restore(ctx, order);
+    const bool training = own[0].toBool(), has_residual = own[2].toBool();
+    const double eps = own[1].toDouble();
+    auto wanted = wanted_gradients<4>(ctx, {true, has(weight), has(bias), has_residual});
     // With nothing after the addition, the residual's gradient is the incoming one.
     const bool passes_through = !mask && !residual && std::exchange(wanted[3], false);
 
     const auto [grad_x, grad_weight, grad_bias, grad_residual] =
         call_backward(kernel, reference, grad, x, weight, bias, residual, statistics, mask, path,
-                      ctx->saved_data["training"].toBool(), ctx->saved_data["eps"].toDouble(),
-                      wanted, FASTREG_EPILOGUE_FIELDS(e.));
+                      training, eps, wanted, FASTREG_EPILOGUE_FIELDS(e.));
     variable_list result{grad_x, grad_weight, grad_bias, grad_residual, {}};
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (!wanted[i]) result[i].reset();

@@ -44,15 +44,16 @@ std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
   const Tensor dense_residual = layout.arrange(residual, type);
   const Tensor dense_bias = contiguous(bias), path = contiguous(draws.path);
   const Array y_array = output(y);  // first: a copy-on-write x moves when it is y too
-  backend(x).dropout_forward({.numel = x.numel(),
-                              .x = input(dense_x),
-                              .bias = input(dense_bias),
-                              .bias_size = has(bias) ? x.size(-1) : 1,
-                              .activation = activation,
-                              .mask = e.forward_mask(check, bits, draws.key, activation.is_gate()),
-                              .path = e.drop_path(check, layout, path),
-                              .residual = input(dense_residual),
-                              .y = y_array});
+  backend(x.device())
+      .dropout_forward({.numel = x.numel(),
+                        .x = input(dense_x),
+                        .bias = input(dense_bias),
+                        .bias_size = has(bias) ? x.size(-1) : 1,
+                        .activation = activation,
+                        .mask = e.forward_mask(check, bits, draws.key, activation.is_gate()),
+                        .path = e.drop_path(check, layout, path),
+                        .residual = input(dense_residual),
+                        .y = y_array});
   return {y, bits};
 }
 
@@ -86,16 +87,17 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const MaybeTensor& x,
   const Tensor dense_grad = layout.arrange(grad, grad.scalar_type());
   const Tensor dense_x = layout.arrange(x, grad_x.scalar_type());
   const Tensor dense_bias = contiguous(bias), bits = contiguous(mask), uniform = contiguous(path);
-  backend(grad).dropout_backward({.numel = grad.numel(),
-                                  .grad_y = input(dense_grad),
-                                  .x = input(dense_x),
-                                  .bias = input(dense_bias),
-                                  .bias_size = has(bias) || bias_type ? grad.size(-1) : 1,
-                                  .activation = parsed,
-                                  .mask = e.backward_mask(check, bits),
-                                  .path = e.drop_path(check, layout, uniform),
-                                  .grad_x = output(grad_x),
-                                  .grad_bias = output(grad_bias)});
+  backend(grad.device())
+      .dropout_backward({.numel = grad.numel(),
+                         .grad_y = input(dense_grad),
+                         .x = input(dense_x),
+                         .bias = input(dense_bias),
+                         .bias_size = has(bias) || bias_type ? grad.size(-1) : 1,
+                         .activation = parsed,
+                         .mask = e.backward_mask(check, bits),
+                         .path = e.drop_path(check, layout, uniform),
+                         .grad_x = output(grad_x),
+                         .grad_bias = output(grad_bias)});
   return {grad_x, grad_bias};
 }
 
@@ -123,10 +125,8 @@ struct Dropout : torch::autograd::Function<Dropout> {
     const bool recompute = activation.kind && !activation.is_gate();
     const bool masked = result.e.p > 0 || activation.is_gate();
     if (!recompute) result.e.activation = "none";
-    result.e.save(ctx);
-    ctx->saved_data["x_type"] = x.scalar_type();
-    ctx->saved_data["bias_type"] = has(bias) ? c10::IValue(bias->scalar_type()) : c10::IValue();
-    ctx->saved_data["residual"] = has(residual);
+    result.e.save(ctx, x.scalar_type(),
+                  has(bias) ? c10::IValue(bias->scalar_type()) : c10::IValue(), has(residual));
     ctx->save_for_backward({recompute ? x : Tensor(), recompute && has(bias) ? *bias : Tensor(),
                             masked ? *result.mask : Tensor(), result.path.value_or(Tensor())});
     return result.y;
@@ -136,21 +136,22 @@ struct Dropout : torch::autograd::Function<Dropout> {
     static const auto reference =
         find_op<decltype(dropout_op::backward)>("fastreg::_dropout_backward_reference");
     const Tensor& grad = grads[0];
-    auto bias_type = ctx->saved_data["bias_type"].toOptional<at::ScalarType>();
-    const auto [x_wanted, bias_wanted, residual_wanted] = wanted_gradients<3>(
-        ctx, {true, bias_type.has_value(), ctx->saved_data["residual"].toBool()});
+    at::DimVector order;
+    const auto [e, own] = Epilogue::restore(ctx, order);
+    const at::ScalarType x_type = own[0].toScalarType();
+    auto bias_type = own[1].toOptional<at::ScalarType>();
+    const bool has_residual = own[2].toBool();
+    const auto [x_wanted, bias_wanted, residual_wanted] =
+        wanted_gradients<3>(ctx, {true, bias_type.has_value(), has_residual});
     // The engine casts the residual's gradient, and sums it over broadcast dimensions.
     variable_list result{{}, {}, residual_wanted ? grad : Tensor(), {}};
     if (!x_wanted && !bias_wanted) return result;
     if (!bias_wanted) bias_type.reset();
 
-    at::DimVector order;
-    const Epilogue e = Epilogue::restore(ctx, order);
     const variable_list saved = ctx->get_saved_variables();
-    const auto [grad_x, grad_bias] =
-        call_backward(backward_op(), reference, grad, maybe(saved[0]), maybe(saved[1]),
-                      maybe(saved[2]), maybe(saved[3]), ctx->saved_data["x_type"].toScalarType(),
-                      bias_type, FASTREG_EPILOGUE_FIELDS(e.));
+    const auto [grad_x, grad_bias] = call_backward(
+        backward_op(), reference, grad, maybe(saved[0]), maybe(saved[1]), maybe(saved[2]),
+        maybe(saved[3]), x_type, bias_type, FASTREG_EPILOGUE_FIELDS(e.));
     if (x_wanted) result[0] = grad_x;
     if (bias_wanted) result[1] = grad_bias;
     return result;
@@ -197,10 +198,12 @@ Tensor dropout_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& res
   }
   const Draws draws = e.draw(x, generator);
   const auto [y, mask] = run_forward(x, bias, residual, draws, e, x.tensor_data());
+  // What mark_dirty does, which compiled autograd rejects. A view renews its history when it sees
+  // a new version, so the version must change after the old history has been read.
+  const Tensor tracked =
+      history ? Dropout::apply(x, bias, residual, Result{y, mask, draws.path, e}) : Tensor();
   torch::autograd::increment_version(x);
   if (history) {
-    // What mark_dirty does, which compiled autograd rejects.
-    const Tensor tracked = Dropout::apply(x, bias, residual, Result{y, mask, draws.path, e});
     torch::autograd::impl::rebase_history(x, torch::autograd::impl::gradient_edge(tracked));
   }
   return x;

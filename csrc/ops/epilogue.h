@@ -67,7 +67,10 @@ struct Epilogue {
     Draws draws;
     if (x.sym_numel() == 0) return draws;
     if (path_p > 0) {
-      draws.path = at::rand_symint(x.sym_size(0), generator, x.options().dtype(at::kFloat));
+      // The overloads with a generator take no symbolic sizes.
+      const auto options = x.options().dtype(at::kFloat);
+      draws.path = generator ? at::rand({x.size(0)}, generator, options)
+                             : at::rand_symint(x.sym_size(0), options);
     }
     if (p > 0 && (!x.is_cpu() || at::isTensorSubclassLike(x))) {
       const auto options = x.options().dtype(at::kLong);
@@ -92,7 +95,7 @@ struct Epilogue {
     if (mask.draw) {
       TORCH_CHECK(has(key), check.op, ": p > 0 needs a key");
       check.exactly("key", *key, {2}, at::kLong);
-      std::memcpy(&mask.key, readable(key->contiguous()), sizeof mask.key);
+      std::memcpy(&mask.key, readable(contiguous(key)), sizeof mask.key);
     }
     return mask;
   }
@@ -113,25 +116,25 @@ struct Epilogue {
 
   static c10::SymInt mask_bytes(const Tensor& x) { return (x.sym_numel() + 7) / 8; }
 
-  void save(AutogradContext* ctx) const {
-    ctx->saved_data["dim_order"] = dim_order;
-    ctx->saved_data["activation"] = activation;
-    ctx->saved_data["slope"] = slope;
-    ctx->saved_data["p"] = p;
-    ctx->saved_data["path_p"] = path_p;
-    ctx->saved_data["scale_by_keep"] = scale_by_keep;
+  // One entry of the context holds this and the op's `own` values: each entry costs a string, a
+  // hash and some allocations.
+  template <class... Own>
+  void save(AutogradContext* ctx, const Own&... own) const {
+    auto order =
+        c10::ivalue::Tuple::create(std::vector<c10::IValue>(dim_order.begin(), dim_order.end()));
+    ctx->saved_data["options"] = c10::ivalue::Tuple::create(std::vector<c10::IValue>{
+        std::move(order), activation, slope, p, path_p, scale_by_keep, own...});
   }
 
-  // `order` receives the dimension order, which the result refers to.
-  static Epilogue restore(AutogradContext* ctx, at::DimVector& order) {
-    auto& saved = ctx->saved_data;
-    for (const auto& dim : saved["dim_order"].toListRef()) order.push_back(dim.toInt());
-    return {order,
-            saved["activation"].toStringView(),
-            saved["slope"].toDouble(),
-            saved["p"].toDouble(),
-            saved["path_p"].toDouble(),
-            saved["scale_by_keep"].toBool()};
+  // Returns the epilogue, which refers to `order`, and the op's own values.
+  static std::pair<Epilogue, at::ArrayRef<c10::IValue>> restore(AutogradContext* ctx,
+                                                                at::DimVector& order) {
+    const at::ArrayRef<c10::IValue> saved =
+        ctx->saved_data["options"].toTupleRef().elements().asArrayRef();
+    for (const auto& dim : saved[0].toTupleRef().elements()) order.push_back(dim.toInt());
+    return {{order, saved[1].toStringView(), saved[2].toDouble(), saved[3].toDouble(),
+             saved[4].toDouble(), saved[5].toBool()},
+            saved.slice(6)};
   }
 };
 

@@ -108,6 +108,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("apply_mask", torch::wrap_pybind_function_no_gil(apply_mask));
   m.def("batch_norm", torch::wrap_pybind_function_no_gil(batch_norm));
   m.def("sgd_step", step_groups);
+  m.def("load_backend", torch::wrap_pybind_function(load_backend));
 }
 
 }  // namespace fastreg::ops

@@ -104,7 +104,7 @@ void launch(std::span<SgdParameter> parameters, const MaybeTensor& grad_scale,
   };
   const Tensor scale = beside(grad_scale), overflow = beside(found_inf);
   if (!tensors.empty()) {
-    backend(any).sgd_step({tensors, readable<float>(scale), readable<float>(overflow)});
+    backend(any.device()).sgd_step({tensors, readable<float>(scale), readable<float>(overflow)});
   }
   for (const Staged& s : staged) s.finish(has(grad_scale));
 }
@@ -115,10 +115,8 @@ bool share_memory(std::span<const SgdParameter> parameters) {
   for (const SgdParameter& p : parameters) {
     for (const Tensor* t : {&p.param, &p.grad, &p.buffer, &p.compensation}) {
       if (!t->defined() || t->numel() == 0) continue;
-      int64_t last = 0;
-      for (int64_t dim = 0; dim < t->dim(); ++dim) last += (t->size(dim) - 1) * t->stride(dim);
-      const auto* begin = static_cast<const char*>(t->const_data_ptr());
-      spans.emplace_back(begin, begin + (last + 1) * t->itemsize());
+      const auto* begin = static_cast<const char*>(readable(*t));
+      spans.emplace_back(begin, begin + extent(*t));
     }
   }
   std::sort(spans.begin(), spans.end());
@@ -131,7 +129,7 @@ bool share_memory(std::span<const SgdParameter> parameters) {
 
 bool sgd_covers(const SgdParameter& p) {
   using sgd_op::is_plain;
-  return find_backend(p.param.device()) && kernel_dtype(p.param.scalar_type()) &&
+  return backend_for(p.param.device().type()) && kernel_dtype(p.param.scalar_type()) &&
          p.grad.scalar_type() == p.param.scalar_type() && is_plain(p.param) && is_plain(p.grad) &&
          is_plain(p.buffer) && is_plain(p.compensation);
 }

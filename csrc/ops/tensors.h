@@ -6,8 +6,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <sys/mman.h>
 
-#include "common/backend.h"
-#include "cpu/kernels.h"
+#include "ops/backends.h"
 
 namespace fastreg::ops {
 
@@ -16,16 +15,6 @@ using MaybeTensor = std::optional<Tensor>;
 
 inline bool has(const MaybeTensor& t) { return t && t->defined(); }
 inline MaybeTensor maybe(const Tensor& t) { return t.defined() ? MaybeTensor(t) : std::nullopt; }
-
-inline const Backend* find_backend(at::Device device) {
-  return device.is_cpu() ? &cpu::kBackend : nullptr;
-}
-
-inline const Backend& backend(const Tensor& x) {
-  const Backend* found = find_backend(x.device());
-  TORCH_CHECK(found, "fastreg has no kernels for device ", x.device());
-  return *found;
-}
 
 inline std::optional<DType> kernel_dtype(at::ScalarType type) {
   switch (type) {
@@ -85,26 +74,32 @@ struct Check {
   }
 };
 
+// The bytes from a tensor's first element to the end of its last.
+inline int64_t extent(const Tensor& t) {
+  if (t.is_contiguous()) return t.numel() * t.itemsize();
+  int64_t last = 0;
+  for (int64_t dim = 0; dim < t.dim(); ++dim) last += (t.size(dim) - 1) * t.stride(dim);
+  return (last + 1) * t.itemsize();
+}
+
 // A freed storage (FSDP, resize_(0)) keeps its tensor's shape.
-inline void check_storage(const Tensor& dense) {
-  const size_t needed = (dense.storage_offset() + dense.numel()) * dense.itemsize();
-  TORCH_CHECK(dense.numel() == 0 || dense.storage().nbytes() >= needed,
-              "fastreg: a tensor of shape ", dense.sizes(), " needs ", needed,
-              " bytes of storage, but has ", dense.storage().nbytes());
+inline const Tensor& backed(const Tensor& t) {
+  const size_t needed = t.storage_offset() * t.itemsize() + extent(t);
+  TORCH_CHECK(t.numel() == 0 || t.storage().nbytes() >= needed, "fastreg: a tensor of shape ",
+              t.sizes(), " needs ", needed, " bytes of storage, but has ", t.storage().nbytes());
+  return t;
 }
 
 template <class T = void>
 const T* readable(const Tensor& dense) {
   if (!dense.defined()) return nullptr;
-  check_storage(dense);
-  return static_cast<const T*>(dense.const_data_ptr());
+  return static_cast<const T*>(backed(dense).const_data_ptr());
 }
 
 template <class T = void>
 T* writable(const Tensor& dense) {
   if (!dense.defined()) return nullptr;
-  check_storage(dense);
-  return static_cast<T*>(dense.mutable_data_ptr());
+  return static_cast<T*>(backed(dense).mutable_data_ptr());
 }
 
 inline Array input(const Tensor& t) {
@@ -116,7 +111,9 @@ inline Array output(const Tensor& t) {
   return t.defined() && t.numel() ? Array{writable(t), *kernel_dtype(t.scalar_type())} : Array{};
 }
 
-inline Tensor contiguous(const MaybeTensor& t) { return has(t) ? t->contiguous() : Tensor(); }
+inline Tensor contiguous(const MaybeTensor& t) {
+  return has(t) ? backed(*t).contiguous() : Tensor();
+}
 
 // Kernel ops return an empty tensor for an output that was not wanted.
 inline Tensor empty_vector(const Tensor& like, at::ScalarType type, c10::SymInt size = 0) {
@@ -175,7 +172,7 @@ class Layout {
   // `t` itself if it has this layout and dtype, else a copy that does.
   Tensor arrange(const MaybeTensor& t, at::ScalarType type) const {
     if (!has(t)) return {};
-    return t->scalar_type() == type && holds(*t) ? *t : empty(type).copy_(*t);
+    return t->scalar_type() == type && holds(*t) ? *t : empty(type).copy_(backed(*t));
   }
 
  private:

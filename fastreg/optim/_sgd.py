@@ -11,7 +11,7 @@ from torch.optim import optimizer as _optimizer
 from torch.optim.optimizer import ParamsT
 
 from fastreg import _backend
-from fastreg.reference import SgdOptions, sgd_step
+from fastreg.reference._sgd import SgdOptions, check_state, sgd_step
 
 _OWN_OPTIONS = ("decoupled_weight_decay", "l1", "l1_mode", "max_norm", "kahan")
 
@@ -183,14 +183,23 @@ class SGD(torch.optim.SGD):
             rest = _backend.extension.sgd_step(groups, self.state, grad_scale, found_inf)
         if rest and not found_inf:
             with torch.set_grad_enabled(differentiable):
-                for param, options in rest:
-                    if grad_scale is not None:
-                        param.grad.mul_(grad_scale.double().reciprocal().float().squeeze())
-                    state = self.state.get(param, {})
-                    sgd_step(param, param.grad, state, options)
-                    if state:
-                        self.state[param] = state
+                self._step_in_pytorch(rest, grad_scale)
         return loss
+
+    def _step_in_pytorch(
+        self, params: list[tuple[Tensor, SgdOptions]], grad_scale: Tensor | None
+    ) -> None:
+        # All state is read first, as torch does: a parameter listed twice has two first steps.
+        states = [dict(self.state.get(param, {})) for param, _ in params]
+        for (param, _), state in zip(params, states, strict=True):
+            check_state(param, state)
+        for (param, options), state in zip(params, states, strict=True):
+            assert param.grad is not None
+            if grad_scale is not None:
+                param.grad.mul_(grad_scale.double().reciprocal().float().squeeze())
+            sgd_step(param, param.grad, state, options)
+            if state:
+                self.state[param].update(state)
 
     _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
 

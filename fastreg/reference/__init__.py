@@ -5,6 +5,8 @@ compute 16-bit input in float32 and round once. Their masks have the same distri
 kernels' and other bits.
 """
 
+import torch.fx
+
 from fastreg.reference._batch_norm import batch_norm
 from fastreg.reference._dropout import apply_mask, drop_path, dropout, dropout_with_mask
 from fastreg.reference._sgd import SgdOptions, sgd_step
@@ -18,3 +20,9 @@ __all__ = [
     "dropout_with_mask",
     "sgd_step",
 ]
+
+# torch.fx records a call of these whole: it cannot trace their branches on shapes and dtypes.
+torch.fx.wrap("apply_mask")
+torch.fx.wrap("drop_path")
+torch.fx.wrap("dropout")
+torch.fx.wrap("dropout_with_mask")

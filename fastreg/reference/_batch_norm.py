@@ -40,6 +40,7 @@ def batch_norm(
     )  # fmt: skip
 
 
+@torch.fx.wrap
 def fused(
     x: Tensor,
     running_mean: Tensor | None,
@@ -76,7 +77,7 @@ def fused(
     y = drop_samples(y, path_p, scale_by_keep, generator)
     if residual is not None:
         y = y + residual
-    return drop_elements(activate(y, activation), p, generator).to(dtype)
+    return drop_elements(activate(y, activation), x, p, generator).to(dtype)
 
 
 def batch_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

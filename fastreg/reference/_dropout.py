@@ -39,7 +39,7 @@ def dropout(
     y = widen(x.to(dtype))
     if bias is not None:
         y = y + bias
-    y = drop_elements(activate(y, parsed), p, generator)
+    y = drop_elements(activate(y, parsed), x, p, generator)
     if residual is not None:
         y = y + residual
     return x.copy_(y) if inplace else y.to(dtype)

@@ -35,8 +35,9 @@ def draw_elements(x: Tensor, p: float, generator: Generator | None) -> Tensor:
     return torch.rand_like(x, dtype=torch.float32, generator=generator) >= p
 
 
-def drop_elements(x: Tensor, p: float, generator: Generator | None) -> Tensor:
-    return scale_kept(x, draw_elements(x, p, generator), p) if p > 0 else x
+def drop_elements(y: Tensor, x: Tensor, p: float, generator: Generator | None) -> Tensor:
+    """The mask follows the layout of the op's input x, whatever has been added to make y."""
+    return scale_kept(y, draw_elements(x, p, generator), p) if p > 0 else y
 
 
 def along(values: Tensor, dim: int, x: Tensor) -> Tensor:

@@ -25,14 +25,17 @@ class SgdOptions(NamedTuple):
     kahan: bool = True
 
 
-def sgd_step(param: Tensor, grad: Tensor, state: dict[str, Any], o: SgdOptions) -> None:
-    """Update `param` and its `state` in place. Differentiable if grad mode is on."""
+def check_state(param: Tensor, state: dict[str, Any]) -> None:
     for name in ("momentum_buffer", "compensation"):
         if state.get(name) is not None and state[name].shape != param.shape:
             raise RuntimeError(
                 f"fastreg.optim.SGD: {name} must have shape {list(param.shape)}, "
                 f"got {list(state[name].shape)}"
             )
+
+
+def sgd_step(param: Tensor, grad: Tensor, state: dict[str, Any], o: SgdOptions) -> None:
+    """Update `param` and its `state` in place. Differentiable if grad mode is on."""
     # A weight is value + rest, where rest is what 16-bit storage could not hold.
     compensated = o.kahan and param.dtype in (torch.bfloat16, torch.float16)
     value = widen(param.clone() if torch.is_grad_enabled() else param)
@@ -66,8 +69,9 @@ def sgd_step(param: Tensor, grad: Tensor, state: dict[str, Any], o: SgdOptions) 
         rest = torch.where(weight.abs() <= shrink, -value, rest - shrink * weight.sgn())
     if limited:
         weight = value + rest
-        norm = torch.linalg.vector_norm(weight, dim=list(range(1, param.dim())), keepdim=True)
-        over = norm > o.max_norm
+        square = weight.abs().square().sum(list(range(1, param.dim())), keepdim=True)
+        over = square > o.max_norm**2
+        norm = square.where(over, 1).sqrt()  # no derivative is taken at a zero row
         value = torch.where(over, weight * (o.max_norm / (norm + 1e-7)), value)
         rest = torch.where(over, 0, rest)
     param.copy_(value + rest)

@@ -1,0 +1,406 @@
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DTYPES, FORMS, assert_close, in_form, unchanged
+from torch import nn
+
+from fastreg.optim import SGD, param_groups
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+def parameter(value, grad=None):
+    param = nn.Parameter(value)
+    param.grad = torch.randn_like(value) if grad is None else torch.full_like(value, grad)
+    return param
+
+
+def twin(param, dtype=None):
+    other = nn.Parameter(param.detach().to(dtype or param.dtype, copy=True).contiguous())
+    other.grad = param.grad.to(other.dtype, copy=True)
+    return other
+
+
+def total(optimizer, param):
+    return param.detach().double() + optimizer.state.get(param, {}).get("compensation", 0)
+
+
+@torch.no_grad()
+def by_hand(stock, *, l1, l1_mode, max_norm, decoupled_weight_decay):
+    """The documented meaning of our own options, around one step of torch's SGD."""
+    (group,) = stock.param_groups
+    decay, lr = group["weight_decay"], group["lr"]
+    for p in group["params"]:
+        if l1_mode == "penalty":
+            p.grad += (-l1 if group["maximize"] else l1) * p.sign()
+        if decoupled_weight_decay:
+            p *= 1 - lr * decay
+            group["weight_decay"] = 0
+    stock.step()
+    group["weight_decay"] = decay
+    for p in group["params"]:
+        if l1_mode == "proximal":
+            p.copy_(nn.functional.softshrink(p, lr * l1))
+        if max_norm is not None and p.dim() > 1:
+            p.renorm_(2, 0, max_norm)
+
+
+@given(
+    tensors=st.lists(
+        st.tuples(
+            st.lists(st.integers(0, 7), max_size=4)
+            | st.sampled_from([[90, 301], [2, 20001], [9000, 3]]),
+            st.sampled_from(DTYPES),
+            st.sampled_from(FORMS[:-1]),
+            st.sampled_from(FORMS),
+        ),
+        min_size=1,
+        max_size=4,
+    ),
+    motion=st.sampled_from(
+        [
+            {},
+            {"momentum": 0.9},
+            {"momentum": 0.5, "dampening": 0.5},
+            {"momentum": 0.9, "nesterov": True},
+        ]
+    ),
+    shared=st.fixed_dictionaries(
+        {"weight_decay": st.sampled_from([0, 0.1]), "maximize": st.booleans()}
+    ),
+    own=st.fixed_dictionaries(
+        {
+            "l1": st.sampled_from([0, 0.5]),
+            "l1_mode": st.sampled_from(["penalty", "proximal"]),
+            "max_norm": st.sampled_from([None, 2.0]),
+            "decoupled_weight_decay": st.booleans(),
+        }
+    ),
+    kahan=st.booleans(),
+)
+def test_matches_float64(tensors, motion, shared, own, kahan):
+    params = [
+        nn.Parameter(in_form(torch.randn(s).to(dtype), form)) for s, dtype, form, _ in tensors
+    ]
+    ours = SGD(params, 0.1, **motion, **shared, **own, kahan=kahan)
+    for _ in range(3):
+        for param, (*_, form) in zip(params, tensors, strict=True):
+            param.grad = in_form(torch.randn_like(param), form)
+        # Each step starts from our own state, so that it is judged by one step's rounding.
+        twins = [twin(param, torch.float64) for param in params]
+        stock = torch.optim.SGD(twins, 0.1, **motion, **shared, foreach=False)
+        for param, other in zip(params, twins, strict=True):
+            other.data.copy_(total(ours, param))
+            if "momentum_buffer" in ours.state.get(param, {}):
+                buffer = ours.state[param]["momentum_buffer"]
+                stock.state[other]["momentum_buffer"] = buffer.to(torch.double, copy=True)
+        by_hand(stock, **own)
+        versions = [param._version for param in params]
+        with unchanged(*(param.grad for param in params)):
+            ours.step()
+        for param, other, version in zip(params, twins, versions, strict=True):
+            assert param._version > version
+            # As with renorm_ after a step, max-norm starts from a rounded weight and its norm.
+            again = torch.finfo(param.dtype).eps * other.detach().abs() * bool(own["max_norm"])
+            assert_close(param, other, 4, slack=0 if kahan else again)
+            if kahan and param.element_size() == 2:
+                assert_close(total(ours, param).float(), other, 4)
+            if motion:
+                assert_close(
+                    *(o.state[p]["momentum_buffer"] for o, p in ((ours, param), (stock, other))), 4
+                )
+
+
+def test_each_parameters_first_step_ignores_dampening():
+    early, late = parameter(torch.ones(3), 1), nn.Parameter(torch.ones(3))
+    optimizer = SGD([early, late], lr=1, momentum=0.25, dampening=0.5)
+    optimizer.step()
+    assert late not in optimizer.state
+    late.grad = torch.ones(3)
+    optimizer.step()
+    assert (early[0].item(), late[0].item()) == (-0.75, 0)
+
+
+@pytest.mark.parametrize("dampening", [0, 0.5])
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_grad_scaler(dampening, unscale_first):
+    weight = nn.Parameter(torch.ones(40, 2))
+    optimizer = SGD([weight], lr=0.1, momentum=0.9, dampening=dampening)
+    scaler = torch.amp.GradScaler(weight.device.type)
+    second = 0.9 - 0.1 * (1.9 - dampening)
+    for slope, expected in (math.inf, 1), (1, 0.9), (math.nan, 0.9), (1, second):
+        optimizer.zero_grad()
+        scaler.scale((weight * slope).sum()).backward()
+        weight.grad = in_form(weight.grad, "reversed")
+        if unscale_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        assert_close(weight, torch.full((40, 2), expected))
+        assert slope != 1 or (weight.grad == 1).all()
+    optimizer.zero_grad()
+    with unchanged(weight):
+        scaler.step(optimizer)
+
+
+def test_model_changes_layout_and_dtype_between_steps():
+    ours = nn.Conv2d(3, 4, 3)
+    stock = copy.deepcopy(ours).double()
+    optimizers = SGD(ours.parameters(), 0.1, 0.9), torch.optim.SGD(stock.parameters(), 0.1, 0.9)
+    for change in {}, {"memory_format": torch.channels_last}, {"dtype": torch.float64}:
+        if change:
+            ours.to(**change)
+        grad = torch.randn(4, 3, 3, 3)
+        for model, optimizer in zip((ours, stock), optimizers, strict=True):
+            model.weight.grad = grad.to(model.weight.dtype)
+            optimizer.step()
+        assert_close(ours.weight, stock.weight, arithmetic=torch.float32)
+
+
+def test_nothing_outside_a_view_is_written():
+    memory = torch.ones(6, 40)
+    SGD([parameter(memory[1:5:2, 3:37], 1), parameter(memory[0, :5], 1)], lr=1, momentum=0.9).step()
+    expected = torch.ones(6, 40)
+    expected[1:5:2, 3:37] = expected[0, :5] = 0
+    assert torch.equal(memory, expected)
+
+
+@pytest.mark.parametrize(
+    ("steps", "lr", "expected"),
+    [(200, 1e-3, 0.8), pytest.param(20_000, 1e-6, 0.98, marks=pytest.mark.large)],
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_small_updates_add_up_in_16_bits(steps, lr, expected, dtype):
+    weight = parameter(torch.ones(37, dtype=dtype), 1)
+    optimizer = SGD([weight], lr=lr)
+    for _ in range(steps):
+        optimizer.step()
+    assert torch.equal(weight, torch.full_like(weight, expected))
+    assert optimizer.state[weight]["compensation"].dtype == torch.float32
+
+
+def test_stale_compensation_moves_no_weight_by_more_than_half_an_ulp():
+    weight = parameter(torch.full((20,), 64.0).bfloat16(), 1)
+    optimizer = SGD([weight], lr=0.1)
+    optimizer.step()
+    weight.data[:10], weight.data[10:] = 0, 1.5
+    weight.grad.zero_()
+    optimizer.step()
+    assert total(optimizer, weight).tolist() == [0] * 10 + [1.5 - 2**-8] * 10
+
+
+def test_own_checkpoint_resumes_exactly():
+    weight = parameter(torch.randn(9, 11).bfloat16())
+    first = SGD([weight], 1e-3, 0.9, l1=0.01, l1_mode="proximal", max_norm=3)
+    first.step()
+    other = twin(weight)
+    other.data.zero_()
+    second = SGD([other])
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    other.data.copy_(weight)  # the model may be loaded after its optimizer
+    third = pickle.loads(pickle.dumps(first))
+    third.param_groups[0]["params"][0].grad = weight.grad
+    for optimizer in first, second, third:
+        optimizer.step()
+    for optimizer in second, third:
+        assert torch.equal(optimizer.param_groups[0]["params"][0], weight)
+        torch.testing.assert_close(
+            optimizer.state_dict()["state"], first.state_dict()["state"], rtol=0, atol=0
+        )
+
+
+@pytest.mark.parametrize("kinds", [(SGD, torch.optim.SGD), (torch.optim.SGD, SGD)])
+def test_checkpoints_move_between_stock_and_ours(kinds):
+    weight = parameter(torch.randn(5, 3))
+    source = kinds[0]([weight], 0.1, 0.9, weight_decay=0.01, nesterov=True)
+    source.step()
+    other = twin(weight)
+    target = kinds[1]([other])
+    target.load_state_dict(copy.deepcopy(source.state_dict()))
+    source.step()
+    target.step()
+    assert_close(other, weight)
+
+
+def test_own_options_survive_a_checkpoint_that_lacks_them():
+    weight = parameter(torch.ones(2, 2))
+    optimizer = SGD([{"params": [weight], "l1": 0.5}], max_norm=3)
+    checkpoint = torch.optim.SGD([weight], lr=0.7).state_dict()
+    optimizer.load_state_dict(checkpoint)
+    group = optimizer.param_groups[0]
+    assert (group["lr"], group["l1"], group["max_norm"]) == (0.7, 0.5, 3)
+    checkpoint["param_groups"][0]["lr"] = -1
+    with pytest.raises(ValueError, match="lr"):
+        optimizer.load_state_dict(checkpoint)
+    assert optimizer.param_groups[0]["lr"] == 0.7
+
+
+@pytest.mark.parametrize("tensor_lr", [False, True])
+def test_schedulers_closures_hooks_and_new_groups(tensor_lr):
+    results = []
+    for kind, how in (SGD, {"foreach": True, "fused": True}), (torch.optim.SGD, {"foreach": False}):
+        a, b, events = nn.Parameter(torch.ones(5)), nn.Parameter(torch.ones(3)), []
+        optimizer = kind([a], torch.tensor([0.1]) if tensor_lr else 0.1, 0.9, **how)
+        optimizer.add_param_group({"params": b, "weight_decay": 0.5, "lr": 0.2})
+        optimizer.register_step_pre_hook(lambda *_, events=events: events.append(-1.0))
+        optimizer.register_step_post_hook(lambda *_, events=events: events.append(-2.0))
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.2], total_steps=6)
+
+        def closure(optimizer=optimizer, a=a, b=b):
+            optimizer.zero_grad()
+            loss = a.square().sum() + b.sin().sum()
+            loss.backward()
+            return loss.item()
+
+        for _ in range(5):
+            events.append(optimizer.step(closure))
+            scheduler.step()
+        results.append((a, b, torch.tensor(events)))
+    torch.testing.assert_close(*results)
+
+
+def test_a_subclass_runs_hooks_once_and_the_profiler_sees_a_step():
+    class Custom(SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    for kind in SGD, Custom:
+        optimizer, calls = kind([parameter(torch.ones(2))]), []
+        with torch.autograd.profiler.profile() as profile:
+            optimizer.step()
+        names = [event.name for event in profile.function_events]
+        assert names.count(f"Optimizer.step#{kind.__name__}.step") == 1
+        optimizer.register_step_post_hook(lambda *_, calls=calls: calls.append(1))
+        optimizer.step()
+        assert calls == [1]
+
+
+def test_sparse_complex_and_many_parameters():
+    params = [parameter(torch.randn(k % 5)) for k in range(5000)]
+    params += [parameter(torch.randn(4, 3, dtype=torch.complex64)), parameter(torch.randn(6, 2))]
+    params[-1].grad = (params[-1].grad * (torch.arange(6) % 2)[:, None]).to_sparse(1)
+    twins = [twin(param) for param in params]
+    optimizers = SGD(params, 0.1, 0.9), torch.optim.SGD(twins, 0.1, 0.9, foreach=False)
+    for optimizer in optimizers * 2:
+        optimizer.step()
+    torch.testing.assert_close(*(torch.cat([p.flatten() for p in ps]) for ps in (params, twins)))
+
+
+def test_regularizers_reach_rows_without_a_sparse_gradient():
+    dense = parameter(torch.randn(6, 2), 0)
+    dense.grad[1] = 1
+    sparse = twin(dense)
+    sparse.grad = dense.grad.to_sparse(1)
+    for param in dense, sparse:
+        SGD([param], 0.1, 0.9, weight_decay=0.1, l1=0.1, max_norm=1).step()
+    torch.testing.assert_close(sparse, dense)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_parameters_that_share_memory_are_stepped_in_order():
+    results = []
+    for kind in SGD, torch.optim.SGD:
+        torch.manual_seed(0)
+        memory, twice = torch.randn(60_000), parameter(torch.randn(40_000))
+        params = [twice, parameter(memory[:50_000]), twice, parameter(memory[9_000:])]
+        optimizer = kind(params, 0.1, 0.9, weight_decay=0.5, foreach=False)
+        optimizer.step()
+        optimizer.step()
+        results.append((memory, twice))
+    torch.testing.assert_close(*results)
+
+
+def test_l1_does_not_push_a_zero_and_proximal_makes_zeros():
+    start = torch.tensor([0.0, -0.0, 0.01, -0.01, 1.0])
+    for mode, expected in ("penalty", [0, 0, -0.04, 0.04, 0.95]), ("proximal", [0, 0, 0, 0, 0.95]):
+        weight = parameter(start.clone(), 0)
+        SGD([weight], lr=0.1, l1=0.5, l1_mode=mode).step()
+        torch.testing.assert_close(weight.detach(), torch.tensor(expected), atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(3, 400_001), (5, 7, 3, 3)], ids=str)
+def test_max_norm(shape):
+    value = in_form(torch.randn(shape), "channels_last")
+    value[0], value[1] = 0, value[1] * 1e-4
+    weight, bias = parameter(value.clone(), 0), parameter(torch.full((4,), 9.0), 0)
+    with unchanged(weight[:2], bias):
+        SGD([weight, bias], max_norm=0.5).step()
+    assert_close(weight, value.double().renorm(2, 0, 0.5))
+
+
+@pytest.mark.parametrize("value", [-1.0, math.nan])
+@pytest.mark.parametrize(
+    "name", ["lr", "momentum", "dampening", "weight_decay", "l1", "max_norm", "l1_mode"]
+)
+def test_bad_hyperparameter(name, value):
+    a, b = parameter(torch.ones(2)), parameter(torch.ones(2))
+    refused = pytest.raises(ValueError, match=f"{name} must be .* got {value}")
+    with refused:
+        SGD([a], **{name: value})
+    with refused:
+        SGD([{"params": [a], name: value}])
+    optimizer = SGD([{"params": [a]}, {"params": [b]}])
+    optimizer.param_groups[1][name] = value
+    with unchanged(a, b), refused:
+        optimizer.step()
+
+
+def test_state_of_the_wrong_shape_changes_nothing():
+    a, b = parameter(torch.ones(2)), parameter(torch.ones(50))
+    optimizer = SGD([a, b], momentum=0.9)
+    optimizer.state[b]["momentum_buffer"] = torch.ones(1)
+    with (
+        unchanged(a, b),
+        pytest.raises(RuntimeError, match=r"momentum_buffer must have shape \[50\]"),
+    ):
+        optimizer.step()
+    assert a not in optimizer.state
+
+
+def test_differentiable():
+    def two_steps(kind, start, grad):
+        weight = start.clone()
+        weight.grad = grad
+        optimizer = kind([weight], 0.1, 0.9, weight_decay=0.2, differentiable=True)
+        optimizer.step()
+        optimizer.step()
+        return weight
+
+    inputs = [torch.randn(4, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    ours, stock = (two_steps(kind, *inputs) for kind in (SGD, torch.optim.SGD))
+    torch.testing.assert_close(ours, stock)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(w.square().sum(), inputs) for w in (ours, stock))
+    )
+
+
+def test_param_groups():
+    model = nn.ModuleDict(
+        {
+            "linear": nn.Linear(2, 2),
+            "tied": nn.Linear(2, 2, bias=False),
+            "up": nn.ConvTranspose2d(2, 3, 1),
+            "layer": nn.LayerNorm((2, 2)),
+            "batch": nn.BatchNorm1d(2),
+            "attention": nn.MultiheadAttention(2, 1, add_bias_kv=True),
+            "normed": nn.utils.parametrizations.spectral_norm(nn.ConvTranspose1d(2, 2, 1)),
+        }
+    )
+    model.tied.weight = model.linear.weight
+    names = {param: name for name, param in model.named_parameters()}
+    groups = SGD(param_groups(model, 0.1, 0.2, 3.0), weight_decay=9, max_norm=9).param_groups
+    found = {
+        (g["weight_decay"], g["l1"], g["max_norm"]): {names[p] for p in g["params"]} for g in groups
+    }
+    weights = {"linear.weight", "attention.in_proj_weight", "attention.out_proj.weight"}
+    transposed = {"up.weight", "normed.parametrizations.weight.original"}
+    assert found == {
+        (0.1, 0.2, 3.0): weights,
+        (0.1, 0.2, None): transposed,
+        (0, 0, None): set(names.values()) - weights - transposed,
+    }
