@@ -2,11 +2,12 @@
 
 import os
 import statistics
+from functools import partial
 
 import pytest
 import torch
 
-from fastreg import _build
+from fastreg import _backend, _build, _gpu
 from fastreg._workloads import repeats_for, seconds
 
 ROUNDS = 11
@@ -15,59 +16,101 @@ SLICE = 0.02  # seconds that each contender runs in a round
 
 def pytest_addoption(parser):
     parser.addoption("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.addoption("--gpu", action="store_true", help="run the GPU benchmarks instead")
+    parser.addoption("--rehearse", action="store_true", help="with --gpu: tiny, and on the CPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if (item.path.stem == "test_gpu") == config.option.gpu]
+
+
+def on_gpu(config):
+    return config.option.gpu and not config.option.rehearse
+
+
+def pytest_benchmark_update_machine_info(config, machine_info):
+    if on_gpu(config):
+        hardware = torch.cuda.get_device_name()
+    else:
+        allocator = "warm" if "mmap_max=0" in os.environ.get("GLIBC_TUNABLES", "") else "default"
+        name = machine_info["cpu"].get("brand_raw", machine_info["machine"])
+        hardware = (
+            f"{name}, {_build.isa()}, {torch.get_num_threads()} threads, {allocator} allocator"
+        )
+    machine_info["fastreg"] = f"{hardware}, torch {torch.__version__}"
+
+
+@pytest.fixture(scope="session")
+def variants(pytestconfig):
+    """Functions that switch between fastreg's own back ends. The first is the default."""
+    if not on_gpu(pytestconfig):
+        return {"ours": lambda: None}
+    _backend.has_gpu_kernels()
+    triton = partial(_gpu.load_triton, _backend.extension)
+    if _backend.gpu.name != "cuda":
+        return {"ours": triton}
+    library = _gpu.build_cuda()
+
+    def cuda(grid_sync):
+        os.environ["FASTREG_CUDA_GRID_SYNC"] = grid_sync
+        _backend.extension.load_backend("cuda", library)
+
+    return {"ours": partial(cuda, "0"), "grid": partial(cuda, "1"), "triton": triton}
 
 
 @pytest.fixture
-def race(benchmark):
-    """race(family, ours, peers, floor_bytes): `floor_bytes` is the least traffic the work needs."""
+def race(benchmark, variants, pytestconfig):
+    """race(family, ours, peers, floor_bytes): `floor_bytes` is the least traffic the work needs.
 
-    def run(family, ours, peers, floor_bytes=0, **notes):
-        others = dict(peers)
+    GPU work is timed by events. With `host`, it is the time that the host takes to queue it.
+    """
+    device = "cuda" if on_gpu(pytestconfig) else "cpu"
+
+    def run(family, ours, peers, floor_bytes=0, host=False):
+        calls = dict(peers)
         if floor_bytes:
-            source = torch.ones(floor_bytes // 2, dtype=torch.uint8)
-            target = torch.ones_like(source)
-            others["copy"] = lambda: target.copy_(source)
-        counts = {name: repeats_for(call, SLICE) for name, call in others.items()}
-        repeats = repeats_for(ours, SLICE)
-        times = {name: [] for name in others}
+            source = torch.ones(floor_bytes // 2, dtype=torch.uint8, device=device)
+            calls["copy"] = partial(torch.ones_like(source).copy_, source)
+        calls |= dict.fromkeys(reversed(variants), ours)
+        clock = "cpu" if host else device
+        repeats, times = {}, {name: [] for name in calls}
+
+        def prepare(name):
+            variants.get(name, lambda: None)()
+            if name not in repeats:
+                repeats[name] = repeats_for(calls[name], SLICE / (4 if host else 1), clock)
+            seconds(calls[name], 1, device)  # each starts with its own data in the caches
+
+        def measure(name):
+            times[name].append(seconds(calls[name], repeats[name], clock))
 
         def take_turns():
-            for name, call in others.items():
-                call()  # each starts with its own data in the caches
-                times[name].append(seconds(call, counts[name]))
-            ours()
+            for name in calls:
+                prepare(name)
+                if name != "ours":  # the last, which pytest-benchmark calls
+                    measure(name)
 
         benchmark.group = family
-        benchmark.pedantic(lambda: seconds(ours, repeats), setup=take_turns, rounds=ROUNDS)
-        medians = {name: statistics.median(values) for name, values in times.items()}
+        benchmark.pedantic(partial(measure, "ours"), setup=take_turns, rounds=ROUNDS)
         benchmark.extra_info.update(
-            repeats=repeats,
             bytes=floor_bytes,
-            copy=medians.pop("copy", None),
-            peers=medians,
-            **notes,
+            stock=list(peers),
+            seconds={name: statistics.quantiles(values) for name, values in times.items()},
         )
 
     return run
 
 
 @pytest.fixture
-def race_op(race, request):
+def race_op(race, pytestconfig):
     """Races a differentiable op, forward plus backward, with eager mode and torch.compile."""
 
-    def run(family, op, **notes):
+    def run(family, op, host=False):
         peers = {"eager": op.with_backward(op.stock)}
-        if not request.config.getoption("--no-compile"):
+        if not pytestconfig.option.no_compile:
             torch.compiler.reset()
             peers["compile"] = op.with_backward(torch.compile(op.stock, fullgraph=True))
-        race(family, op.with_backward(op.ours), peers, op.passes * op.inputs[0].nbytes, **notes)
+        floor = 0 if host else op.passes * op.inputs[0].nbytes
+        race(family, op.with_backward(op.ours), peers, floor, host)
 
     return run
-
-
-def pytest_benchmark_update_machine_info(machine_info):
-    allocator = "warm" if "mmap_max=0" in os.environ.get("GLIBC_TUNABLES", "") else "default"
-    machine_info["fastreg"] = (
-        f"{machine_info['cpu'].get('brand_raw', machine_info['machine'])}, {_build.isa()}, "
-        f"{torch.get_num_threads()} threads, torch {torch.__version__}, {allocator} allocator"
-    )

@@ -5,20 +5,29 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
+# Beside fastreg's default: a copy of the same bytes, stock PyTorch, and fastreg's other back ends.
+COLUMNS = ["copy", "eager", "compile", "fused", "grid", "triton"]
+
 
 @dataclass
 class Row:
-    family: str
     case: str
-    seconds: float
-    spread: float  # the interquartile range, as a share of the median
     bytes: int
-    copy: float | None
-    peers: dict[str, float]
+    stock: list[str]
+    seconds: dict[str, list[float]]  # each contender's quartiles
+
+    def ratio(self, name: str) -> float:
+        return self.seconds[name][1] / self.seconds["ours"][1]
 
     @property
     def speedup(self) -> float:
-        return min(self.peers.values()) / self.seconds
+        return min(map(self.ratio, self.stock))
+
+    def cells(self, columns: list[str]) -> list[str]:
+        low, median, high = self.seconds["ours"]
+        rate = f"{self.bytes / median / 1e9:.0f}" if self.bytes else ""
+        ratios = [f"{self.ratio(name):.2f}x" if name in self.seconds else "" for name in columns]
+        return [self.case, f"{median * 1e6:.0f}", f"{(high - low) / median:.0%}", rate, *ratios]
 
 
 def read(path: Path) -> tuple[str, dict[str, list[Row]]]:
@@ -26,17 +35,8 @@ def read(path: Path) -> tuple[str, dict[str, list[Row]]]:
     saved = json.loads(path.read_text())
     families: dict[str, list[Row]] = {}
     for entry in saved["benchmarks"]:
-        info, stats = entry["extra_info"], entry["stats"]
-        row = Row(
-            entry["group"],
-            entry["param"] or entry["name"].removeprefix("test_"),
-            stats["median"] / info["repeats"],
-            stats["iqr"] / stats["median"],
-            info["bytes"],
-            info["copy"],
-            info["peers"],
-        )
-        families.setdefault(row.family, []).append(row)
+        row = Row(entry["param"] or entry["name"].removeprefix("test_"), **entry["extra_info"])
+        families.setdefault(entry["group"], []).append(row)
     return saved["machine_info"]["fastreg"], families
 
 
@@ -45,26 +45,13 @@ def mean_speedup(rows: list[Row]) -> float:
 
 
 def table(hardware: str, families: dict[str, list[Row]]) -> str:
-    """Markdown. Peers and the copy floor are given as their time over fastreg's."""
-    columns = ["eager", "compile", "fused"]
+    """Markdown. The others are given as their time over fastreg's."""
+    timed = {name for rows in families.values() for row in rows for name in row.seconds}
+    columns = [name for name in COLUMNS if name in timed]
     lines = [hardware, ""]
     lines += markdown(
-        ["Family", "Case", "us", "Spread", "GB/s", "copy", *columns],
-        [
-            [
-                row.family,
-                row.case,
-                f"{row.seconds * 1e6:.0f}",
-                f"{row.spread:.0%}",
-                f"{row.bytes / row.seconds / 1e9:.0f}" if row.bytes else "",
-                *(
-                    f"{time / row.seconds:.2f}x" if time else ""
-                    for time in [row.copy, *map(row.peers.get, columns)]
-                ),
-            ]
-            for rows in families.values()
-            for row in rows
-        ],
+        ["Family", "Case", "us", "Spread", "GB/s", *columns],
+        [[family, *row.cells(columns)] for family, rows in families.items() for row in rows],
     )
     lines += [""]
     lines += markdown(

@@ -1,11 +1,9 @@
 """Dropout and BatchNorm, on shapes from real models."""
 
 import pytest
-import torch
 
+from bench.cases import batch_norm, cases, dtypes, empty, epilogues
 from fastreg import _workloads
-
-dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
 
 DROPOUT = {
     "tiny": (32, 64),
@@ -23,23 +21,6 @@ BATCH_NORM = {
     "resnet_4": (32, 2048, 7, 7),
     "mobilenet": (32, 96, 14, 14),
 }
-
-
-def cases(shapes, layouts=("nchw",)):
-    return pytest.mark.parametrize(
-        ("shape", "layout"),
-        [
-            pytest.param(shape, layout, id=f"{name}-{'x'.join(map(str, shape))}{suffix}")
-            for name, shape in shapes.items()
-            for layout in (layouts if len(shape) == 4 else layouts[:1])
-            for suffix in ["-nhwc" * (layout == "nhwc")]
-        ],
-    )
-
-
-def empty(shape, layout, dtype):
-    memory_format = torch.channels_last if layout == "nhwc" else torch.contiguous_format
-    return torch.empty(shape, dtype=dtype, memory_format=memory_format)
 
 
 @dtypes
@@ -60,12 +41,9 @@ def test_activation_dropout(race_op, activation, shape, layout, dtype):
 
 @dtypes
 @cases(BATCH_NORM, ("nchw", "nhwc"))
-@pytest.mark.parametrize(
-    "family", ["BN", "BN + ReLU", "BN + add + ReLU"], ids=["bn", "relu", "add"]
-)
+@epilogues
 def test_batch_norm(race_op, family, shape, layout, dtype):
-    activation = "relu" if "ReLU" in family else None
-    race_op(family, _workloads.batch_norm(empty(shape, layout, dtype), activation, "add" in family))
+    race_op(family, batch_norm(family, empty(shape, layout, dtype)))
 
 
 @dtypes

@@ -1,7 +1,7 @@
 """`python -m fastreg`: the back end in use, a check of each op against PyTorch, and their speed."""
 
 import argparse
-import statistics
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fastreg
-from fastreg import _backend, _build, _workloads
+from fastreg import _backend, _build, _gpu, _workloads
 from fastreg._workloads import Call
 
 TOLERANCE = 1e-5  # of float32 results, as a share of the largest exact value
@@ -45,14 +45,20 @@ def _batch_norm_error(op: _workloads.Op, activation: str | None) -> float:
     return _error(ours, op.with_backward(exact)())
 
 
-def _cases() -> Iterator[tuple[str, float, Call, Sequence[Call]]]:
+def _cases(device: str) -> Iterator[tuple[str, float, Call, Sequence[Call]]]:
     """Each case's name, its error against float64 PyTorch, our call, and the stock calls."""
-    x = torch.empty(8, 128, 1024)
+    batch = 16 if device == "cpu" else 256
+    x = torch.empty(batch, 64, 1024, device=device)
     op = _workloads.dropout(x)
     error = _dropout_error(x, 0.1)
-    yield "dropout, 8x128x1024", error, op.with_backward(op.ours), [op.with_backward(op.stock)]
+    yield (
+        f"dropout, {batch}x64x1024",
+        error,
+        op.with_backward(op.ours),
+        [op.with_backward(op.stock)],
+    )
 
-    x = torch.empty(16, 128, 28, 28)
+    x = torch.empty(batch, 128, 28, 28, device=device)
     for name, activation, residual in (
         ("BatchNorm", None, False),
         ("BatchNorm + ReLU", "relu", False),
@@ -61,9 +67,11 @@ def _cases() -> Iterator[tuple[str, float, Call, Sequence[Call]]]:
         op = _workloads.batch_norm(x, activation, residual)
         error = _batch_norm_error(op, activation)
         stock = [op.with_backward(op.stock)]
-        yield f"{name}, 16x128x28x28", error, op.with_backward(op.ours), stock
+        yield f"{name}, {batch}x128x28x28", error, op.with_backward(op.ours), stock
 
-    weights = [torch.randn(shape) * 0.05 for shape in [(256, 784), (256,), (10, 256), (10,)]]
+    weights = [
+        torch.randn(shape, device=device) * 0.05 for shape in [(256, 784), (256,), (10, 256), (10,)]
+    ]
     extras: dict[str, Any]
     for name, extras in ("momentum + L2", {}), ("L1 + max-norm too", {"l1": 1e-3, "max_norm": 1.0}):
         ours = _workloads.sgd(weights, True, **extras)
@@ -72,39 +80,60 @@ def _cases() -> Iterator[tuple[str, float, Call, Sequence[Call]]]:
         yield f"SGD, {name}, MLP", error, ours, stock
 
 
-def _times(calls: Sequence[Call]) -> list[float]:
-    counts = [_workloads.repeats_for(call, 0.01) for call in calls]
-    rounds = [list(map(_workloads.seconds, calls, counts)) for _ in range(9)]
-    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+def _times(calls: Sequence[Call], device: str) -> list[float]:
+    counts = [_workloads.repeats_for(call, 0.01, device) for call in calls]
+    rounds = [
+        [_workloads.seconds(call, count, device) for call, count in zip(calls, counts, strict=True)]
+        for _ in range(9)
+    ]
+    return [min(column) for column in zip(*rounds, strict=True)]
+
+
+def _report_backends() -> list[str]:
+    """Say what serves each device, and return the devices."""
+    print(f"fastreg {fastreg.__version__}, torch {torch.__version__}")
+    has_gpu = torch.cuda.is_available() and not _backend.INTERPRETED
+    if _backend.extension is None:
+        print("all devices: plain PyTorch, because FASTREG_BACKEND=reference")
+    elif _backend.INTERPRETED:
+        print("cpu: Triton's interpreter, because of FASTREG_BACKEND and TRITON_INTERPRET")
+    else:
+        print(f"cpu: {_build.isa()} kernels, {torch.get_num_threads()} threads")
+        if has_gpu:
+            _backend.has_gpu_kernels()
+            assert _backend.gpu
+            print(f"{torch.cuda.get_device_name()}: {_backend.gpu.name} ({_backend.gpu.reason})")
+    return ["cpu", "cuda"] if has_gpu else ["cpu"]
+
+
+def _check(device: str) -> bool:
+    torch.manual_seed(0)
+    title = f"{device}, float32, forward and backward"
+    print(f"\n{title:40}{'error':>8}{'fastreg':>18}{'PyTorch':>12}")
+    passed = True
+    for name, error, call, stock in _cases(device):
+        verdict = "ok" if error <= TOLERANCE else "WRONG"
+        passed &= verdict == "ok"
+        line = f"{name:40}{error:8.0e} {verdict:5}"
+        if not _backend.INTERPRETED:
+            ours, *peers = _times([call, *stock], device)
+            line += f"{ours * 1e6:9.0f} us{min(peers) * 1e6:9.0f} us{min(peers) / ours:7.1f}x"
+        print(line)
+    return passed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m fastreg", description=__doc__)
     parser.add_argument("command", nargs="?", choices=["build"], help="only compile the kernels")
     command = parser.parse_args().command
-
-    print(f"fastreg {fastreg.__version__}, torch {torch.__version__}")
-    if _backend.extension is None:
-        print("cpu: plain PyTorch, because FASTREG_BACKEND=reference")
-    else:
-        threads = torch.get_num_threads()
-        print(f"cpu: {_build.isa()} kernels, {threads} threads")
+    devices = _report_backends()
     if command == "build":
+        if "cuda" not in devices and os.environ.get("TORCH_CUDA_ARCH_LIST"):
+            print(f"cuda: built {_gpu.build_cuda()}")
         return 0
-
-    torch.manual_seed(0)
-    print(f"\n{'float32, forward and backward':40}{'error':>14}{'fastreg':>12}{'PyTorch':>12}")
-    failed = False
-    for name, error, call, stock in _cases():
-        ours, *peers = _times([call, *stock])
-        verdict = "ok" if error <= TOLERANCE else "WRONG"
-        failed |= verdict != "ok"
-        print(
-            f"{name:40}{error:8.0e} {verdict:5}{ours * 1e6:9.0f} us{min(peers) * 1e6:9.0f} us"
-            f"{min(peers) / ours:7.1f}x"
-        )
+    results = [_check(device) for device in devices]
     print("\nPyTorch is eager mode, and for SGD the faster of the default and fused=True.")
-    return int(failed)
+    return int(not all(results))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import threading
 from types import ModuleType
 from typing import Any
 
@@ -9,17 +10,19 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fastreg import _build, _higher_order
+from fastreg import _build, _gpu, _higher_order
+
+FORCED = os.environ.get("FASTREG_BACKEND", "")
+INTERPRETED = FORCED == "triton" and _gpu.interprets()
 
 
 def _load() -> ModuleType | None:
-    choice = os.environ.get("FASTREG_BACKEND", "")
-    if choice == "reference":
+    if FORCED == "reference":
         return None
-    if choice:
-        raise ImportError(
-            f"FASTREG_BACKEND={choice} is not available. Set it to 'reference', or leave it unset."
-        )
+    if FORCED in ("cuda", "triton"):
+        _gpu.check_forced(FORCED)
+    elif FORCED:
+        raise ImportError(f"FASTREG_BACKEND={FORCED} is not one of cuda, triton and reference")
     ops, cpu = _build.find_or_build(_build.ops(), _build.cpu(_build.isa()))
     spec = importlib.util.spec_from_file_location("fastreg._C", ops)
     assert spec
@@ -27,12 +30,30 @@ def _load() -> ModuleType | None:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     module.load_backend("cpu", str(cpu))
+    if INTERPRETED:
+        _gpu.load_triton(module, "cpu")
     _higher_order.register()
     return module
 
 
 # Loaded at import, because a later build would land inside a compile trace or a DataLoader worker.
 extension = _load()
+# Decided at the first call on a GPU tensor, so that importing does not start CUDA.
+gpu: _gpu.Choice | None = None
+_deciding = threading.Lock()
+
+
+def has_gpu_kernels() -> bool:
+    global gpu  # noqa: PLW0603
+    if gpu is None:
+        assert extension
+        with _deciding:
+            gpu = gpu or _gpu.load(extension, FORCED)
+    return gpu.name != "reference"
+
+
+# What torch.compiler.assume_constant_result does, without a second spent importing Dynamo.
+has_gpu_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -46,13 +67,16 @@ def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     """
     if extension is None or type(x) not in _PLAIN or x.dtype not in _FLOATS:
         return None
-    if not x.is_cpu or x.layout is not torch.strided or x.is_nested:
+    if x.layout is not torch.strided or x.is_nested:
         return None
     for other in others:
         if other is not None and type(other) not in _PLAIN:
             return None
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return None
-    if torch.compiler.is_compiling():
-        return None if torch.compiler.is_exporting() else torch.ops.fastreg
-    return None if torch._C._is_tracing() else extension
+    compiling = torch.compiler.is_compiling()
+    if torch.compiler.is_exporting() if compiling else torch._C._is_tracing():
+        return None
+    if not (x.is_cpu or (x.is_cuda and has_gpu_kernels())):
+        return None
+    return torch.ops.fastreg if compiling else extension

@@ -80,8 +80,12 @@ def ops() -> Library:
     return cxx_library("ops", [sorted(SOURCES.glob("ops/*.cpp"))], [], ["-ltorch_python", *python])
 
 
+def extra_flags() -> list[str]:
+    return shlex.split(os.environ.get("FASTREG_CXXFLAGS", ""))
+
+
 def cpu(isa: str) -> Library:
-    extra = shlex.split(os.environ.get("FASTREG_CXXFLAGS", ""))
+    extra = extra_flags()
     flags = ["-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
     flags += [f"-DCPU_CAPABILITY={isa}", f"-DCPU_CAPABILITY_{isa}", *ISA_FLAGS[isa], *extra]
     units = [[source] for source in sorted(SOURCES.glob("cpu/*.cpp"))]
@@ -172,12 +176,12 @@ def _write_recipe(libraries: Sequence[Library], folder: Path) -> None:
     headers += ["-isystem", sysconfig.get_path("include")]
 
     with (folder / "build.ninja").open("w") as file:
-        recipe = ninja_syntax.Writer(file, width=sys.maxsize)
+        recipe = ninja_syntax.Writer(file, width=sys.maxsize)  # type: ignore[arg-type]
         recipe.rule("run", "$line")
 
         def step(target: str, inputs: list[str], words: list[str]) -> None:
             line = ninja_syntax.escape(shlex.join([*words, "-o", target]))
-            recipe.build(target, "run", inputs, variables={"line": line})
+            recipe.build([target], "run", inputs, variables={"line": line})
 
         for name, compiler, units, flags, link in libraries:
             objects = []

@@ -44,12 +44,9 @@ def dropout(
     if bias is not None and order and order[-1] != len(order) - 1:
         order = tuple(range(len(order)))  # kernels take the bias along the innermost dimension
     arguments = (x, bias, residual, order, name, slope, p, 0.0, True, generator)
-    y: Tensor
-    if inplace and not torch.compiler.is_compiling():
-        y = kernels.dropout_(*arguments)
-        return y
-    y = kernels.dropout(*arguments)
-    return x.copy_(y) if inplace else y
+    direct = inplace and not torch.compiler.is_compiling()
+    y: Tensor = kernels.dropout_(*arguments) if direct else kernels.dropout(*arguments)
+    return x.copy_(y) if inplace and not direct else y
 
 
 def dropout_with_mask(

@@ -37,7 +37,7 @@ class Mask:
     @classmethod
     def from_bool(cls, kept: Tensor, dim_order: Sequence[int], p: float) -> "Mask":
         """Pack a boolean tensor."""
-        flat = kept.permute(dim_order).flatten().to(torch.uint8)
+        flat = kept.permute(tuple(dim_order)).flatten().to(torch.uint8)
         flat = torch.nn.functional.pad(flat, (0, -flat.numel() % 8))
         bits = (flat.view(-1, 8) * _bit_weights(kept.device)).sum(1, dtype=torch.uint8)
         return cls(bits, kept.shape, tuple(dim_order), p)

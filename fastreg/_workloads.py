@@ -104,15 +104,22 @@ def sgd(
     return step if ours or not (l1 or max_norm) else by_hand
 
 
-def seconds(call: Call, repeats: int) -> float:
-    """The mean time of a call."""
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats
+def seconds(call: Call, repeats: int, device: str = "cpu") -> float:
+    """The mean time of a call: by the host's clock, or on a GPU by its events."""
+    if device == "cpu":
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - start) / repeats
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    before.record()
+    seconds(call, repeats)
+    after.record()
+    after.synchronize()
+    return float(before.elapsed_time(after)) / 1000 / repeats
 
 
-def repeats_for(call: Call, duration: float) -> int:
+def repeats_for(call: Call, duration: float, device: str = "cpu") -> int:
     """Warm `call` up, and say how many calls take `duration` seconds."""
-    seconds(call, 2)
-    return max(1, round(duration / seconds(call, 1)))
+    seconds(call, 2, device)
+    return max(1, round(duration / seconds(call, 1, device)))

@@ -165,7 +165,9 @@ class NormAct(torch.nn.Module):
             x = x + residual
         if activation is not None:
             x = activation(x)
-        return x if dropout is None else dropout(x)
+        if dropout is not None:
+            x = dropout(x)
+        return x  # type: ignore[no-any-return]
 
 
 def _rate(name: str, child: torch.nn.Module) -> float:

@@ -1,12 +1,11 @@
 """One contract, run on every back end that this machine has, or on those that --backends names."""
 
-import functools
+import os
 
+import backends
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
-
-from fastreg import _backend, _build
 
 settings.register_profile(
     "seeded",
@@ -18,44 +17,56 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=4000)
+settings.register_profile("brief", settings.get_profile("seeded"), max_examples=60)
 settings.load_profile("seeded")
 
-ISAS = list(_build.ISA_FLAGS)
-CPU_BACKENDS = [isa.lower() for isa in ISAS[ISAS.index(_build.isa()) :: -1]]
+# Each fixture runs a test once on each of the chosen back ends that it selects.
+FIXTURES = {
+    "backend": lambda names: names,
+    "kernels": lambda names: [name for name in names if name != "reference"],
+    "one_backend": lambda names: [name for name in names if name != "reference"][:1],
+    "cpu_kernels": lambda names: [name for name in names if name in backends.CPU],
+    "gpu": lambda names: [name for name in names if name in backends.GPU],
+    "emulator": lambda names: [name for name in names if name.startswith("emulator")],
+}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backends", default=",".join([*CPU_BACKENDS, "reference"]))
+    known = ", ".join([*backends.CPU, "reference", *backends.GPU, *backends.SIMULATED])
+    parser.addoption("--backends", help=f"run only the tests of these, comma-separated: {known}")
+
+
+def chosen(config):
+    names = config.getoption("--backends")
+    return names.split(",") if names else backends.default()
+
+
+def pytest_configure(config):
+    if "interpreter" in (config.getoption("--backends") or ""):
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_generate_tests(metafunc):
-    """`backend` is every back end, `kernels` all but the reference, `one_backend` the first."""
-    names = metafunc.config.getoption("--backends").split(",")
-    native = [name for name in names if name != "reference"]
-    for fixture, chosen in ("backend", names), ("kernels", native), ("one_backend", native[:1]):
+    for fixture, select in FIXTURES.items():
         if fixture in metafunc.fixturenames:
-            metafunc.parametrize(fixture, chosen, indirect=True)
+            metafunc.parametrize(fixture, select(chosen(metafunc.config)), indirect=True)
 
 
-@functools.cache
-def library(name):
-    return str(_build.find_or_build(_build.cpu(name.upper()))[0])
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        selections = [FIXTURES[name] for name in FIXTURES.keys() & set(item.fixturenames)]
+        return selections[0](names) if selections else not config.getoption("--backends")
+
+    names = chosen(config)
+    items[:] = filter(applies, items)
 
 
-def use(request, monkeypatch):
-    name, extension = request.param, _backend.extension
-    if name == "reference":
-        monkeypatch.setattr(_backend, "extension", None)
-        yield name
-    else:
-        extension.load_backend("cpu", library(name))
-        yield name
-        extension.load_backend("cpu", library(CPU_BACKENDS[0]))
+def use(request):
+    with backends.using(request.param):
+        yield request.param
 
 
-backend = pytest.fixture(use, name="backend")
-kernels = pytest.fixture(use, name="kernels")
-one_backend = pytest.fixture(use, name="one_backend")
+globals().update({name: pytest.fixture(use, name=name) for name in FIXTURES})
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """Gradient checks in float64, and the transforms that need more than a first backward pass."""
 
+import os
+
 import pytest
 import torch
 from support import all_activations, generator, in_form, leaf
@@ -16,7 +18,9 @@ def doubles(*shapes):
 
 
 def check_twice(function, inputs):
-    assert gradcheck(function, inputs, check_batched_grad=True)
+    # Triton's interpreter takes a tenth of a second for each call: it checks a random direction.
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    assert gradcheck(function, inputs, check_batched_grad=True, fast_mode=interpreted)
     assert gradgradcheck(function, inputs, fast_mode=True)
     # gradgradcheck only shows that the differentiable backward agrees with itself.
     y = function(*inputs)

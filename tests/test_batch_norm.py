@@ -255,6 +255,7 @@ def test_bad_input_updates_nothing(shape, eps, error, message):
 )
 def test_bad_arguments(change, error, message):
     mean = torch.zeros(3)
+    change = {k: v.to(mean.device) if torch.is_tensor(v) else v for k, v in change.items()}
     arguments = {"x": torch.randn(2, 3), "running_mean": mean, "running_var": torch.ones(3)}
     with unchanged(mean), pytest.raises(error, match=message):
         fastreg.batch_norm(**arguments | {"training": True, "dropout": 0.5} | change)
@@ -301,10 +302,10 @@ def test_float16_sums_do_not_overflow():
     assert_close(norm.bias.grad, per_channel(grad.double()).sum(1))
 
 
-@pytest.mark.parametrize("residual", [None, torch.zeros(())])
+@pytest.mark.parametrize("residual", [False, True])
 def test_nan_passes_through_relu(residual):
     x = leaf(torch.tensor([[math.nan], [1.0], [-1.0], [math.inf]]))
-    residual = None if residual is None else residual.to(x.device)
+    residual = torch.zeros(()) if residual else None
     y = fastreg.batch_norm(
         x, torch.zeros(1), torch.ones(1), eps=0, activation="relu", residual=residual
     )

@@ -17,7 +17,7 @@ RUN = "import torch, fastreg; assert fastreg.dropout(torch.ones(99)).unique().to
 
 @pytest.fixture
 def machine(tmp_path):
-    """The environment of a machine with an empty cache, and a flag that no library was built with."""
+    """An environment with an empty cache, and a flag that no library was built with."""
     ops, cpu = _build.find_or_build(_build.ops(), _build.cpu(_build.isa()))
     compiler = tmp_path / "my compiler"
     compiler.write_text(f"""#!/bin/sh

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import pytest
@@ -6,6 +7,7 @@ from support import in_form, leaf
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastreg
 
@@ -56,7 +58,10 @@ def test_one_graph_for_all_shapes_equals_eager(compiler, form, training):
         for shape, stance in ((6, 4, 5, 3), "default"), ((9, 4, 7, 10), "fail_on_recompile"):
             x = leaf(in_form(torch.randn(shape), form))
             with torch.compiler.set_stance(stance):
-                torch.testing.assert_close(run(compiled, x), run(eager, x))
+                found = run(compiled, x)
+            # On a GPU eager mode draws its keys as a graph does only when something watches it.
+            with FlopCounterMode(display=False) if x.is_cuda else contextlib.nullcontext():
+                torch.testing.assert_close(found, run(eager, x))
     assert "fastreg.batch_norm" in counter.graphs[-1].code
 
 

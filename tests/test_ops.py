@@ -131,10 +131,8 @@ def test_a_wrong_shape_dtype_or_device_is_refused(name, key, one_backend):
             find(name)(**arguments | {key: bad})
 
 
-def test_two_threads_take_part(threads, kernels):
+def test_two_threads_take_part(threads, cpu_kernels):
     """Counts CPU time, not speed: a build without threads spends all of it in this one."""
-    if torch.get_default_device().type != "cpu":
-        pytest.skip("about the CPU kernels")
     threads(2)
     x = torch.ones(64, 16, 32, 32)
     weight = torch.nn.Parameter(x.clone())

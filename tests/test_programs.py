@@ -23,10 +23,10 @@ def test_self_check():
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     right = fastreg.batch_norm
     monkeypatch.setattr(fastreg, "batch_norm", lambda *a, **k: right(*a, **k) * 1.001)
-    monkeypatch.setattr(self_check, "_times", lambda calls: [1.0] * len(calls))
+    monkeypatch.setattr(self_check, "_times", lambda calls, _: [1.0] * len(calls))
     monkeypatch.setattr(sys, "argv", ["fastreg"])
     assert self_check.main() == 1
-    assert capsys.readouterr().out.count("WRONG") == 3
+    assert capsys.readouterr().out.count("WRONG") == 3 * (1 + torch.cuda.is_available())
 
 
 @pytest.mark.parametrize("options", [[], ["--stock"]], ids=["fastreg", "stock"])

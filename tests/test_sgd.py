@@ -39,7 +39,7 @@ def by_hand(stock, *, l1, l1_mode, max_norm, decoupled_weight_decay):
         if l1_mode == "penalty":
             p.grad += (-l1 if group["maximize"] else l1) * p.sign()
         if decoupled_weight_decay:
-            p *= 1 - lr * decay
+            p.mul_(1 - lr * decay)
             group["weight_decay"] = 0
     stock.step()
     group["weight_decay"] = decay

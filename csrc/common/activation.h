@@ -34,7 +34,11 @@ struct Gate {
   FASTREG_INLINE explicit Gate(Activation a)
       : ceiling(splat<V>(a.kind == Activation::Relu6 ? 6 : NAN)) {}
   FASTREG_INLINE V value(V z) const { return clamp(z, V{}, ceiling); }
-  FASTREG_INLINE auto closed(V z) const { return (z <= V{}) | (z >= ceiling); }
+  // `at_most(a, b)` gives a <= b as bits.
+  template <class F>
+  FASTREG_INLINE uint32_t closed(V z, F at_most) const {
+    return at_most(z, V{}) | at_most(ceiling, z);
+  }
   FASTREG_INLINE V gradient(V z, V g) const { return z <= V{} ? V{} : z >= ceiling ? V{} : g; }
 };
 
@@ -88,7 +92,7 @@ struct Curve {
 
 // Calls `f` with the functor for `a`.
 template <class V, class F>
-void with_activation(Activation a, F&& f) {
+FASTREG_INLINE void with_activation(Activation a, F&& f) {
   if (a.kind == Activation::None) return f(Identity<V>(a));
   if (a.is_gate()) return f(Gate<V>(a));
   return f(Curve<V>(a));

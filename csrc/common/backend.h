@@ -11,13 +11,32 @@
 
 namespace fastreg {
 
-enum class DType { Float32, Float64, BFloat16, Float16 };
+// A back end's C++ types for each dtype.
+template <class BFloat16, class Float16>
+struct StorageTypes {
+  // Calls f(T{}).
+  template <class F>
+  static FASTREG_INLINE void with(DType dtype, F&& f) {
+    if (dtype == DType::Float32) return f(float{});
+    if (dtype == DType::Float64) return f(double{});
+    if (dtype == DType::BFloat16) return f(BFloat16{});
+    return f(Float16{});
+  }
+
+  // Calls f(X{}, Y{}) for dropout's input and output.
+  template <class F>
+  static void with(DType x, DType y, F&& f) {
+    if (x == DType::BFloat16 && y != x) return f(BFloat16{}, float{});
+    if (x == DType::Float16 && y != x) return f(Float16{}, float{});
+    with(x, [&](auto t) { f(t, t); });
+  }
+};
 
 // Null when absent or not wanted. It may have any alignment that its dtype allows.
 struct Array {
   void* data = nullptr;
   DType dtype = DType::Float32;
-  explicit operator bool() const { return data != nullptr; }
+  FASTREG_INLINE explicit operator bool() const { return data != nullptr; }
 };
 
 // One dimension of a dense array: element i lies at index (i / stride) % size along it.
@@ -26,7 +45,8 @@ struct Axis {
   int64_t stride = 1;
 };
 
-// One bit an element, least significant first, padded with zeros.
+// One bit an element, least significant first, padded with zeros. A forward pass may touch the
+// whole of the last 32-bit word.
 //
 // A forward pass draws the bits if `draw` is set. If `gate` is set, it then clears (or, with no
 // draw, writes) them where its ReLU or ReLU6 is closed. A backward pass only reads them.
@@ -36,6 +56,9 @@ struct Mask {
   bool draw = false;
   bool gate = false;
   Key key{};
+  const Key* stored_key = nullptr;  // on the device; if present, it replaces `key`
+
+  FASTREG_INLINE Key current_key() const { return stored_key ? *stored_key : key; }
 };
 
 // Sample n is multiplied by `scale` if uniform[n] >= p, else by zero.
@@ -44,6 +67,8 @@ struct DropPath {
   Axis samples;
   double p = 0;
   double scale = 1;
+
+  FASTREG_INLINE double factor(int64_t sample) const { return uniform[sample] >= p ? scale : 0; }
 };
 
 // y = residual + path * mask * activation(x + bias)
@@ -105,6 +130,8 @@ struct BatchNormBackward : BatchNorm {
   Array grad_residual;
   Array grad_weight;
   Array grad_bias;
+
+  FASTREG_INLINE bool needs_sums() const { return training || grad_weight || grad_bias; }
 };
 
 struct SgdTensor {
@@ -125,12 +152,20 @@ struct SgdStep {
   const float* found_inf;   // if present and not zero, nothing is changed
 };
 
+// Where a call runs. Its device is the current one.
+struct Context {
+  void* stream = nullptr;
+  // Uninitialised device memory, valid for the work that this call puts on the stream.
+  virtual void* allocate(int64_t bytes) = 0;
+};
+
 struct Backend {
-  void (*dropout_forward)(const DropoutForward&);
-  void (*dropout_backward)(const DropoutBackward&);
-  void (*batch_norm_forward)(const BatchNormForward&);
-  void (*batch_norm_backward)(const BatchNormBackward&);
-  void (*sgd_step)(const SgdStep&);
+  void (*dropout_forward)(const DropoutForward&, Context&);
+  void (*dropout_backward)(const DropoutBackward&, Context&);
+  void (*batch_norm_forward)(const BatchNormForward&, Context&);
+  void (*batch_norm_backward)(const BatchNormBackward&, Context&);
+  void (*sgd_step)(const SgdStep&, Context&);
+  bool (*capturing)(Context&);  // whether the stream is recording a graph; null on a CPU
 };
 
 }  // namespace fastreg

@@ -16,6 +16,12 @@ FASTREG_INLINE A median(A a, A b, A c) {
   return clamp(c, a < b ? a : b, a < b ? b : a);
 }
 
+// Where a channel's k-th sample is, after its first element: in different rows, and away from the
+// corners of a plane.
+FASTREG_INLINE int64_t sample_offset(int k, int64_t rows, int64_t row, int64_t inner) {
+  return rows * (2 * k + 1) / 6 * row + inner * (2 * k + 3) / 11;
+}
+
 struct Moments {
   double pivot;
   double excess;  // mean - pivot

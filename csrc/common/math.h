@@ -3,11 +3,15 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define FASTREG_INLINE __host__ __device__ __forceinline__
+#define FASTREG_UNROLL _Pragma("unroll")
 #else
 #define FASTREG_INLINE inline __attribute__((always_inline))
+#define FASTREG_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace fastreg {
@@ -19,6 +23,15 @@ struct Math {
   static FASTREG_INLINE V fma(V a, V b, V c) { return std::fma(a, b, c); }
   static FASTREG_INLINE V exp(V x) { return std::exp(x); }
   static FASTREG_INLINE V erf(V x) { return std::erf(x); }
+
+  // The largest power of two in |x|, or zero if x is subnormal. For float only.
+  static FASTREG_INLINE V binade(V x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    bits &= 0x7f800000;
+    memcpy(&x, &bits, sizeof bits);
+    return x;
+  }
 };
 
 // `x` in every lane. Subtracting zero keeps the sign of -0, which adding it would not.
@@ -39,6 +52,12 @@ FASTREG_INLINE V clamp(V x, V low, V high) {  // NaN passes through
   x = low > x ? low : x;
   return high < x ? high : x;
 }
+
+enum class DType { Float32, Float64, BFloat16, Float16 };
+
+// The type that arithmetic on T is done in.
+template <class T>
+using Arithmetic = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 FASTREG_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 FASTREG_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }

@@ -34,11 +34,11 @@ FASTREG_INLINE Words<U> philox_round(Words<U> c, U key0, U key1) {
 // Encrypts N counters in place. Their rounds are interleaved to hide the multiplier's latency.
 template <class U, int N>
 FASTREG_INLINE void philox(Words<U> (&counters)[N], uint64_t seed) {
-#pragma GCC unroll 10
+  FASTREG_UNROLL
   for (uint64_t round = 0; round < 10; ++round) {
     const U key0 = U{} + (seed + round * 0x9e3779b9u);
     const U key1 = U{} + ((seed >> 32) + round * 0xbb67ae85u);
-#pragma GCC unroll 8
+    FASTREG_UNROLL
     for (int i = 0; i < N; ++i) counters[i] = philox_round(counters[i], key0, key1);
   }
 }
@@ -69,7 +69,7 @@ FASTREG_INLINE U keep_bits(Words<U> random, Threshold threshold) {
   // For a and b below 2^31, the top bit of a - b says a < b.
   const U last_dropped = ((dither - threshold.low) >> 31) + (threshold.high - 1);
   U bits{};
-#pragma GCC unroll 4
+  FASTREG_UNROLL
   for (int i = 3; i >= 0; --i) {
     bits = (bits << 1) | ((last_dropped - (random.w[i] >> 16)) >> 31);
     bits = (bits << 1) | ((last_dropped - (random.w[i] & 0xffff)) >> 31);

@@ -9,6 +9,7 @@ struct SgdOptions {
   double lr, momentum, dampening, weight_decay, l1;
   double max_norm;  // infinity: off
   bool nesterov, maximize, decoupled, proximal;
+  const float* stored_lr = nullptr;  // on the device; if present, it replaces `lr`
 };
 
 // A weight is `value + rest`. `rest` is what 16-bit storage could not hold, and the step is added
@@ -17,6 +18,18 @@ template <class V>
 struct Weight {
   V value, rest;
   FASTREG_INLINE V total() const { return value + rest; }
+
+  // The compensation to keep, once total() has been rounded to `stored`.
+  FASTREG_INLINE V left_over(V stored) const { return rest - (stored - value); }
+
+  // From a 16-bit weight and its compensation. One beyond half an ulp is stale: something else has
+  // written the weight since.
+  static FASTREG_INLINE Weight compensated(V value, V rest, bool float16) {
+    const V least = splat<V>(float16 ? 0x1p-25f : 0);
+    V limit = Math<V>::binade(value) * (float16 ? 0x1p-11f : 0x1p-8f);
+    limit = limit < least ? least : limit;
+    return {value, rest == rest ? clamp(rest, -limit, limit) : V{}};
+  }
 };
 
 template <class V>
@@ -27,14 +40,14 @@ struct SgdRule {
 
   // `first`: the momentum buffer holds nothing yet.
   FASTREG_INLINE SgdRule(const SgdOptions& o, bool first)
-      : lr(o.lr),
+      : lr(o.stored_lr ? *o.stored_lr : o.lr),
         sign(o.maximize ? -1 : 1),
         momentum(o.momentum),
         intake(1 - o.dampening),
         l2(o.decoupled ? 0 : o.weight_decay),
         decay(o.decoupled ? o.weight_decay : 0),
         l1(o.proximal ? 0 : o.l1),
-        shrink(o.proximal ? o.lr * o.l1 : 0),
+        shrink(o.proximal ? lr * S(o.l1) : 0),
         has_momentum(o.momentum != 0),
         first(first),
         nesterov(o.nesterov) {}

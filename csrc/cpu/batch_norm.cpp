@@ -44,13 +44,12 @@ void normalize_rows(const BatchNorm& a, const Group& group, const Table<A>& tabl
   table.spread(kMean, kShift + 1);
 }
 
-// Three samples of each channel, from different rows and away from the corners of a plane.
 template <class T>
 void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots) {
   const int64_t inner = group.inner, row = a.channels.size * inner, rows = a.numel / row;
   const auto sample = [&](int k) {
-    return static_cast<const T*>(a.x.data) + rows * (2 * k + 1) / 6 * row + group.first * inner +
-           inner * (2 * k + 3) / 11;
+    return static_cast<const T*>(a.x.data) + group.first * inner +
+           sample_offset(k, rows, row, inner);
   };
   const T *x0 = sample(0), *x1 = sample(1), *x2 = sample(2);
   if (inner == 1) {
@@ -65,7 +64,7 @@ void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots
 
 void update_running(Array running, const Group& group, const double* batch, double momentum) {
   if (!running) return;
-  with_dtype(running.dtype, [&]<class T>(T) {
+  Types::with(running.dtype, [&]<class T>(T) {
     const Scratch<Arithmetic<T>> memory(1, group.channels);
     Arithmetic<T>* const values = memory[0];
     read(running, group.first, group.channels, values);
@@ -124,9 +123,15 @@ void running_statistics(const BatchNormForward& a, const Group& group) {
   }
 }
 
-// Everything between the normalised value and the output. With kPlain there is only the
-// activation, and the tests for the rest are compiled out.
-template <class T, class Act, bool kPlain>
+// The common epilogues have loops of their own, with the tests for everything else compiled out.
+enum class Form {
+  Plain,     // only a gate, or not even that
+  Shortcut,  // a residual and then a gate, whose bits are in the mask
+  General,
+};
+
+// Everything between the normalised value and the output.
+template <class T, class Act, Form kForm>
 struct Epilogue {
   using A = Arithmetic<T>;
   using V = Vec<A>;
@@ -135,43 +140,52 @@ struct Epilogue {
   MaskLanes<A> mask;
   PathLanes<A> path;
 
+  explicit Epilogue(const BatchNorm& a)
+      : residual(static_cast<const T*>(a.residual.data)),
+        activation(a.activation),
+        mask(a.mask),
+        path(a.path) {}
+
+  FASTREG_INLINE bool adds() const {
+    return kForm == Form::General ? residual != nullptr : kForm == Form::Shortcut;
+  }
+
   FASTREG_INLINE V activation_input(int64_t i, int n, V normalized) {
-    if constexpr (kPlain) return normalized;
-    const V z = path.apply(i, normalized);
-    return residual ? z + load(residual + i, n) : z;
+    const V z = kForm == Form::General ? path.apply(i, normalized) : normalized;
+    return adds() ? z + load(residual + i, n) : z;
   }
 
   FASTREG_INLINE V forward(int64_t i, int n, V normalized) {
     const V z = activation_input(i, n, normalized);
-    return kPlain ? activation.value(z) : mask.forward(i, n, activation, z);
+    if constexpr (kForm == Form::General) return mask.forward(i, n, activation, z);
+    if constexpr (kForm == Form::Shortcut) mask.save_gate(i, n, activation, z, (1u << n) - 1);
+    return activation.value(z);
   }
 
   // The gradient of the normalised value. The residual's is stored if there is a place for it.
   FASTREG_INLINE V backward(int64_t i, int n, V normalized, V g, Output<T> grad_residual) {
-    if constexpr (!kPlain) g = mask.backward(i, n, g);
-    if constexpr (!std::is_same_v<Act, Identity<V>>) {
+    if constexpr (kForm == Form::Plain) return activation.gradient(normalized, g);
+    g = kForm == Form::Shortcut ? mask.where_open(i, n, g) : mask.backward(i, n, g);
+    if constexpr (kForm == Form::General && !std::is_same_v<Act, Identity<V>>) {
       g = activation.gradient(activation_input(i, n, normalized), g);
     }
-    if constexpr (kPlain) return g;
     if (grad_residual) grad_residual.store(i, g, n);
-    return path.apply(i, g);
+    return kForm == Form::Shortcut ? g : path.apply(i, g);
   }
 };
 
+// `plain` and `shortcut`: whether the pass's own arguments allow that form.
 template <class T, class F>
-void with_epilogue(const BatchNorm& a, bool plain, F f) {
-  using A = Arithmetic<T>;
-  with_activation<Vec<A>>(a.activation, [&]<class Act>(Act activation) {
-    const auto call = [&]<bool kPlain>() {
-      f(Epilogue<T, Act, kPlain>{static_cast<const T*>(a.residual.data), activation,
-                                 MaskLanes<A>(a.mask), PathLanes<A>(a.path)});
-    };
-    if constexpr (!std::is_same_v<Act, Curve<Vec<A>>>) {
-      if (plain && !a.residual && !a.mask.bits && !a.path.uniform) {
-        return call.template operator()<true>();
-      }
+void with_epilogue(const BatchNorm& a, bool plain, bool shortcut, F f) {
+  using V = Wide<T>;
+  const bool drops = a.mask.p > 0 || a.path.uniform;
+  if (shortcut && !drops) return f(Epilogue<T, Gate<V>, Form::Shortcut>(a));
+  with_activation<V>(a.activation, [&]<class Act>(Act) {
+    if constexpr (!std::is_same_v<Act, Curve<V>>) {
+      if (plain && !drops && !a.residual && !a.mask.bits)
+        return f(Epilogue<T, Act, Form::Plain>(a));
     }
-    call.template operator()<false>();
+    f(Epilogue<T, Act, Form::General>(a));
   });
 }
 
@@ -180,7 +194,7 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
   using A = Arithmetic<T>;
   const auto* x = static_cast<const T*>(a.x.data);
   const Output<T> y(a.y, a.numel);
-  const int64_t ahead = group.lookahead();
+  const int64_t ahead = group.lookahead(), next_run = group.tile.stride;
   const Table<A> table(group, 3);
   if (a.training) {
     batch_statistics<T>(a, group, table, momentum);
@@ -189,9 +203,10 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
   }
   normalize_rows(a, group, table);
 
-  with_epilogue<T>(a, true, [&](auto epilogue) {
+  with_epilogue<T>(a, true, a.mask.gate && a.residual, [&](auto epilogue) {
     const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
       prefetch(x, i + ahead);
+      if (epilogue.adds()) prefetch(epilogue.residual, i + next_run);
       y.store(i, epilogue.forward(i, n, madd(load(x + i, n) - k[kMean], k[kScale], k[kShift])), n);
     };
     for_each_tile(group, [&](Tile tile) { map_tile<3>(group, tile, table, body); });
@@ -232,8 +247,8 @@ void backward(const BatchNormBackward& a, const Group& group) {
   const Table<A> table(group, 5);
   normalize_rows(a, group, table);
 
-  with_epilogue<T>(a, !grad_residual, [&](auto epilogue) {
-    if (a.training || a.grad_weight || a.grad_bias) {
+  with_epilogue<T>(a, !grad_residual, a.mask.bits && !a.activation.kind, [&](auto epilogue) {
+    if (a.needs_sums()) {
       const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
         const V d = load(x + i, n) - k[kMean];
         const V g =
@@ -259,20 +274,20 @@ void backward(const BatchNormBackward& a, const Group& group) {
 
 }  // namespace
 
-void batch_norm_forward(const BatchNormForward& a) {
+void batch_norm_forward(const BatchNormForward& a, Context&) {
   if (a.mask.draw) {
     for_each_tile(Plan::whole(a.numel, {}),
                   [&](Tile tile) { draw_mask(a.mask, tile.begin, tile.begin + tile.length); });
   }
   if (a.batches) ++*a.batches;
   const double momentum = a.cumulative ? 1.0 / *a.batches : a.momentum;
-  with_dtype(a.x.dtype, [&]<class T>(T) {
+  Types::with(a.x.dtype, [&]<class T>(T) {
     Plan(a.numel, a.channels).for_each_group([&](const Group& g) { forward<T>(a, g, momentum); });
   });
 }
 
-void batch_norm_backward(const BatchNormBackward& a) {
-  with_dtype(a.x.dtype, [&]<class T>(T) {
+void batch_norm_backward(const BatchNormBackward& a, Context&) {
+  Types::with(a.x.dtype, [&]<class T>(T) {
     Plan(a.numel, a.channels).for_each_group([&](const Group& g) { backward<T>(a, g); });
   });
 }

@@ -11,6 +11,7 @@ constexpr int64_t kMinColumnRun = 256;
 constexpr int64_t kFewRows = 512;  // up to here, merging parts would cost more than the jumps
 constexpr int64_t kSmallPlane =
     64;  // up to here, a table beats crossing a boundary every few vectors
+constexpr int64_t kCached = 1 << 21;
 constexpr int64_t kMaxParts = 64;
 
 // A vector then touches two planes at most.
@@ -26,7 +27,9 @@ Plan::Plan(int64_t numel, Axis channels) : numel_(numel), channels_(channels) {
   group_size_ = round_up(ceil_div(run, inner), kAlignment / std::gcd(inner, kAlignment));
   const int64_t groups = ceil_div(channels.size, group_size_);
   const bool whole_bytes = row % 8 == 0 || rows_ == 1;  // else threads would share mask bytes
-  const bool pays = planar_ ? groups >= 8 || groups % 2 == 0 : rows_ <= kFewRows;
+  // Many short runs cost more than they save while the whole array stays in the last-level cache.
+  const bool scattered = rows_ >= 64 && numel <= kCached;
+  const bool pays = planar_ ? !scattered && (groups >= 8 || groups % 2 == 0) : rows_ <= kFewRows;
   if (groups < 2 || !whole_bytes || !pays) group_size_ = channels.size;
 }
 

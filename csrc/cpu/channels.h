@@ -173,26 +173,48 @@ __attribute__((noinline)) void walk_columns(const Group& group, const Tile tile,
   const A* const values = table[0];
   A* const columns = S > 0 ? (*sums)[0] : nullptr;
   const int64_t pitch = table.pitch(), period = group.period, phase = group.phase(tile);
-  const auto visit = [&](int64_t i, int n, int64_t column) FASTREG_LAMBDA {
-    const Terms<A, S> terms = body(
-        i, n, each<K, V>([&](int j) FASTREG_LAMBDA { return load(values + j * pitch + column); }));
+  // Takes the same column of several laps, `gap` apart, with one load of its coefficients and sums.
+  const bool one_run = tile.count == 1;
+  const int64_t gap = one_run ? period : tile.stride;
+  const auto visit = [&](int64_t i, int n, int64_t column, int laps) FASTREG_LAMBDA {
+    const auto k =
+        each<K, V>([&](int j) FASTREG_LAMBDA { return load(values + j * pitch + column); });
+    Terms<A, S> sum{};
+    do {
+      const Terms<A, S> terms = body(i, n, k);
+      sum = each<S, V>([&](int s) FASTREG_LAMBDA { return sum[s] + terms[s]; });
+      i += gap;
+    } while (--laps > 0);
     each<S, int>([&](int s) FASTREG_LAMBDA {
-      A* const sum = columns + s * pitch + column;
-      return store(sum, load(sum) + (n == W ? terms[s] : first_lanes(n, terms[s], V{}))), 0;
+      A* const to = columns + s * pitch + column;
+      return store(to, load(to) + (n == W ? sum[s] : first_lanes(n, sum[s], V{}))), 0;
     });
   };
 
-  int laps = 0;
+  // Only sums gain, and laps within one page defeat the prefetcher unless the data is cached
+  // anyway.
+  const bool together = S > 0 && period % W == 0 && (gap >= 2048 || group.tile.length <= 1 << 20);
+  const int64_t most = together ? 4 : 1;
+  int chain = 0;
   for (int64_t run = 0; run < tile.count; ++run) {
-    int64_t i = tile.begin + run * tile.stride, column = phase;
-    const int64_t end = i + tile.length;
+    int64_t i = tile.begin + run * tile.stride, end = i + tile.length, column = phase;
     while (i + W <= end) {
-      if (S > 0 && laps++ == kChain) sums->flush(), laps = 1;
+      if (S > 0 && chain++ == kChain) sums->flush(), chain = 1;
+      const int64_t whole = column                     ? 1
+                            : !one_run                 ? tile.count - run
+                            : end - i >= most * period ? most
+                                                       : 1;
+      const int laps = S > 0 ? std::min(whole, most) : 1;
       const int64_t stop = std::min(end - W + 1, i + period - column);
-      for (; i < stop; i += W, column += W) visit(i, W, column);
+      for (; i < stop; i += W, column += W) visit(i, W, column, laps);
       if (column >= period) column -= period;
+      if (one_run) {
+        i += (laps - 1) * period;
+      } else {
+        run += laps - 1;
+      }
     }
-    if (i < end) visit(i, end - i, column);
+    if (i < end) visit(i, end - i, column, 1);
   }
 }
 

@@ -9,17 +9,6 @@ namespace {
 // and stores still in flight.
 constexpr int64_t kDrawLength = 2048;
 
-// Calls f(X{}, Y{}) with the types of the input and the output.
-template <class F>
-void with_dtypes(DType x, DType y, F f) {
-  with_dtype(x, [&]<class X>(X) {
-    if constexpr (sizeof(X) == 2) {
-      if (y != x) return f(X{}, float{});
-    }
-    f(X{}, X{});
-  });
-}
-
 template <class A>
 Table<A> bias_table(const Group& group, Array bias) {
   Table<A> table(group, 1);
@@ -109,12 +98,12 @@ void backward(const DropoutBackward& a) {
 
 }  // namespace
 
-void dropout_forward(const DropoutForward& a) {
-  with_dtypes(a.x.dtype, a.y.dtype, [&]<class X, class Y>(X, Y) { forward<X, Y>(a); });
+void dropout_forward(const DropoutForward& a, Context&) {
+  Types::with(a.x.dtype, a.y.dtype, [&]<class X, class Y>(X, Y) { forward<X, Y>(a); });
 }
 
-void dropout_backward(const DropoutBackward& a) {
-  with_dtypes(a.grad_x.dtype, a.grad_y.dtype, [&]<class X, class Y>(X, Y) { backward<X, Y>(a); });
+void dropout_backward(const DropoutBackward& a, Context&) {
+  Types::with(a.grad_x.dtype, a.grad_y.dtype, [&]<class X, class Y>(X, Y) { backward<X, Y>(a); });
 }
 
 }  // namespace fastreg::cpu

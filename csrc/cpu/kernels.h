@@ -5,10 +5,10 @@
 
 namespace fastreg::cpu {
 
-void dropout_forward(const DropoutForward&);
-void dropout_backward(const DropoutBackward&);
-void batch_norm_forward(const BatchNormForward&);
-void batch_norm_backward(const BatchNormBackward&);
-void sgd_step(const SgdStep&);
+void dropout_forward(const DropoutForward&, Context&);
+void dropout_backward(const DropoutBackward&, Context&);
+void batch_norm_forward(const BatchNormForward&, Context&);
+void batch_norm_backward(const BatchNormBackward&, Context&);
+void sgd_step(const SgdStep&, Context&);
 
 }  // namespace fastreg::cpu

@@ -39,15 +39,15 @@ FASTREG_INLINE Narrow low_words(Counters a, Counters b) {
 
 FASTREG_INLINE void draw_batch(Key key, Threshold threshold, uint64_t byte, uint8_t* to) {
   Words<Counters> c[kBatch];
-#pragma GCC unroll 4
+  FASTREG_UNROLL
   for (int b = 0; b < kBatch; ++b) {
     c[b] = mask_counter(key, lane_numbers<Counters>() + (byte + b * kLanes<uint64_t>));
   }
   philox(c, key.seed);
-#pragma GCC unroll 2
+  FASTREG_UNROLL
   for (int b = 0; b < kBatch; b += 2) {
     Words<Narrow> random;
-#pragma GCC unroll 4
+    FASTREG_UNROLL
     for (int k = 0; k < 4; ++k) random.w[k] = low_words(c[b].w[k], c[b + 1].w[k]);
     const auto bytes =
         __builtin_convertvector(keep_bits(random, threshold), Vec<uint8_t, kLanes<uint32_t>>);
@@ -58,7 +58,7 @@ FASTREG_INLINE void draw_batch(Key key, Threshold threshold, uint64_t byte, uint
 }  // namespace
 
 void draw_mask(const Mask& mask, int64_t begin, int64_t end) {
-  const Key key = mask.key;
+  const Key key = mask.current_key();
   const Threshold threshold(mask.p);
   uint8_t* const bits = mask.bits;
   const int64_t last = ceil_div(end, 8);

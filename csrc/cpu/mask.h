@@ -29,15 +29,20 @@ class MaskLanes {
     V y = activation.value(z);
     if (drops_) y = drop(i, n, y);
     if constexpr (Act::kGate) {
-      if (gates_) put(i, n, (drops_ ? get(i, n) : (1u << n) - 1) & ~to_bits(activation.closed(z)));
+      if (gates_) save_gate(i, n, activation, z, drops_ ? get(i, n) : (1u << n) - 1);
     }
     return y;
   }
 
   FASTREG_INLINE V backward(int64_t i, int n, V g) const {
-    if (drops_) return drop(i, n, g);
-    return bits_ ? where_bits(get(i, n), g) : g;
+    return drops_ ? drop(i, n, g) : bits_ ? where_open(i, n, g) : g;
   }
+
+  FASTREG_INLINE void save_gate(int64_t i, int n, const Gate<V>& gate, V z, uint32_t kept) const {
+    put(i, n, kept & ~gate.closed(z, [](V a, V b) FASTREG_LAMBDA { return bits_at_most(a, b); }));
+  }
+
+  FASTREG_INLINE V where_open(int64_t i, int n, V g) const { return where_bits(get(i, n), g); }
 
  private:
   FASTREG_INLINE uint32_t get(int64_t i, int n) const {
@@ -89,7 +94,7 @@ class PathLanes {
     for (; end_ < i + kLanes<A>; n = n + 1 < samples.size ? n + 1 : 0) {
       begin_ = end_;
       end_ += samples.stride;
-      factor_ = path_->uniform[n] >= path_->p ? path_->scale : 0;
+      factor_ = path_->factor(n);
       factors = first_lanes(std::max<int64_t>(begin_ - i, 0), factors, splat<V>(factor_));
     }
     return v * factors;

@@ -12,27 +12,10 @@ namespace fastreg::cpu {
 using c10::BFloat16;
 using c10::Half;
 
-// The type that arithmetic on T is done in.
-template <class T>
-using Arithmetic = std::conditional_t<std::is_same_v<T, double>, double, float>;
-
 template <class T>
 using Wide = Vec<Arithmetic<T>>;
 
-// Calls `f` with a value of the C++ type of `dtype`.
-template <class F>
-void with_dtype(DType dtype, F&& f) {
-  switch (dtype) {
-    case DType::Float32:
-      return f(float{});
-    case DType::Float64:
-      return f(double{});
-    case DType::BFloat16:
-      return f(BFloat16{});
-    case DType::Float16:
-      return f(Half{});
-  }
-}
+using Types = StorageTypes<BFloat16, Half>;
 
 namespace detail {
 
@@ -65,6 +48,10 @@ FASTREG_INLINE void stream(void* to, V v) {
 }
 #endif
 
+#if defined(CPU_CAPABILITY_AVX512)
+inline const bool kHasBFloat16 = __builtin_cpu_supports("avx512bf16");
+#endif
+
 // How a vector of T is stored.
 template <class T>
 struct Format {
@@ -80,6 +67,14 @@ struct Format<BFloat16> {
     return cast_bits<Vec<float>>(extend(v) << 16);
   }
   static FASTREG_INLINE Shorts round(Vec<float> v) {
+#if defined(CPU_CAPABILITY_AVX512)
+    // One instruction for seven, but it flushes subnormals.
+    if (kHasBFloat16 && !_mm512_fpclass_ps_mask(v, 0x20)) [[likely]] {
+      Shorts result;
+      asm volatile("vcvtneps2bf16 %1, %0" : "=v"(result) : "v"(v));
+      return result;
+    }
+#endif
     const Words bits = cast_bits<Words>(v);
     const Words nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
     return upper_halves(v == v ? nearest_even : Words{} + 0x7fc00000);
@@ -239,16 +234,16 @@ void convert(To* to, const From* from, int64_t count) {
 template <class A>
 void read(Array array, int64_t first, int64_t count, A* to, A absent = 0) {
   if (!array) return void(std::fill_n(to, count, absent));
-  with_dtype(array.dtype,
-             [&]<class T>(T) { convert(to, static_cast<T*>(array.data) + first, count); });
+  Types::with(array.dtype,
+              [&]<class T>(T) { convert(to, static_cast<T*>(array.data) + first, count); });
 }
 
 // array[first, first + count) = from[0, count), if there is an array.
 template <class A>
 void write(Array array, int64_t first, int64_t count, const A* from) {
   if (!array) return;
-  with_dtype(array.dtype,
-             [&]<class T>(T) { convert(static_cast<T*>(array.data) + first, from, count); });
+  Types::with(array.dtype,
+              [&]<class T>(T) { convert(static_cast<T*>(array.data) + first, from, count); });
 }
 
 // Uninitialised working memory: `rows` rows, each aligned for vectors and one vector longer than

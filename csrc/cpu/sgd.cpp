@@ -23,7 +23,8 @@ struct Weights {
   FASTREG_INLINE Weight<V> get(int64_t i, int n) const {
     const V value = load(param + i, n);
     if constexpr (sizeof(T) == 2) {
-      if (compensation) return {value, without_excess(load(compensation + i, n), value)};
+      if (compensation)
+        return Weight<V>::compensated(value, load(compensation + i, n), std::is_same_v<T, Half>);
     }
     return {value, -V{}};  // adding -0 changes nothing, so the compiler drops it
   }
@@ -31,18 +32,8 @@ struct Weights {
   FASTREG_INLINE void set(int64_t i, int n, Weight<V> w) const {
     store(param + i, w.total(), n);
     if constexpr (sizeof(T) == 2) {
-      if (compensation) store(compensation + i, w.rest - (rounded<T>(w.total()) - w.value), n);
+      if (compensation) store(compensation + i, w.left_over(rounded<T>(w.total())), n);
     }
-  }
-
- private:
-  // A compensation beyond half an ulp is stale: something else has written the weight since.
-  static FASTREG_INLINE V without_excess(V rest, V value) {
-    constexpr float kHalfUlp = std::is_same_v<T, Half> ? 0x1p-11f : 0x1p-8f;
-    constexpr float kLeast = std::is_same_v<T, Half> ? 0x1p-25f : 0;
-    V limit = cast_bits<V>(cast_bits<Vec<uint32_t>>(value) & 0x7f800000) * kHalfUlp;
-    limit = limit < kLeast ? splat<V>(kLeast) : limit;
-    return rest == rest ? clamp(rest, -limit, limit) : V{};
   }
 };
 
@@ -99,7 +90,7 @@ void step(const SgdTensor& t, const float* grad_scale, int64_t begin, int64_t en
 
 }  // namespace
 
-void sgd_step(const SgdStep& a) {
+void sgd_step(const SgdStep& a, Context&) {
   if (a.found_inf && *a.found_inf != 0) return;
   // Threads share out the elements of all tensors laid end to end.
   std::vector<int64_t> starts{0};
@@ -114,8 +105,8 @@ void sgd_step(const SgdStep& a) {
         const int64_t offset = std::max<int64_t>(position - starts[k], 0);
         return offset < t.numel ? std::min(round_up(offset, t.row ? t.row : 32), t.numel) : t.numel;
       };
-      with_dtype(t.param.dtype,
-                 [&]<class T>(T) { step<T>(t, a.grad_scale, cut(begin), cut(end)); });
+      Types::with(t.param.dtype,
+                  [&]<class T>(T) { step<T>(t, a.grad_scale, cut(begin), cut(end)); });
     }
   });
 }

@@ -73,12 +73,15 @@ FASTREG_INLINE V where_bits(uint32_t bits, V v) {
 #endif
 }
 
-// One bit for each lane of a comparison.
-template <class F>
-FASTREG_INLINE uint32_t to_bits(F flags) {
-  [[maybe_unused]] constexpr bool kNarrow = sizeof(Lane<F>) == 4;
+// One bit for each lane in which a <= b.
+template <class V>
+FASTREG_INLINE uint32_t bits_at_most(V a, V b) {
+  using F = Flags<V>;
+  [[maybe_unused]] constexpr bool kNarrow = sizeof(Lane<V>) == 4;
+  [[maybe_unused]] const F flags = a <= b;
 #if defined(CPU_CAPABILITY_AVX512)
-  return kNarrow ? _mm512_movepi32_mask(__m512i(flags)) : _mm512_movepi64_mask(__m512i(flags));
+  return kNarrow ? _mm512_cmp_ps_mask(__m512(a), __m512(b), _CMP_LE_OQ)
+                 : _mm512_cmp_pd_mask(__m512d(a), __m512d(b), _CMP_LE_OQ);
 #elif defined(CPU_CAPABILITY_AVX2)
   return kNarrow ? _mm256_movemask_ps(__m256(flags)) : _mm256_movemask_pd(__m256d(flags));
 #elif defined(__SSE2__)
@@ -168,6 +171,10 @@ struct fastreg::Math<fastreg::cpu::Vec<float>> : fastreg::cpu::VectorMath<float>
     const V power = cpu::cast_bits<V>(cpu::cast_bits<cpu::Vec<uint32_t>>(biased) << 23);
     return power * horner(r, 0.00138144649f, 0.00836878084f, 0.0416683927f, 0.166665196f,
                           0.49999994f, 1.f, 1.f);
+  }
+
+  static FASTREG_INLINE V binade(V x) {
+    return cpu::cast_bits<V>(cpu::cast_bits<cpu::Vec<uint32_t>>(x) & 0x7f800000);
   }
 
   // Abramowitz and Stegun 7.1.26, as in torch's own kernels: right to 1.5e-7.

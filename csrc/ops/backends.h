@@ -1,7 +1,9 @@
 // The back end of each kind of device.
 #pragma once
 
-#include <c10/core/Device.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 
 #include <atomic>
@@ -15,11 +17,36 @@ inline std::atomic<const Backend*>& backend_for(c10::DeviceType type) {
   return backends[static_cast<int>(type)];
 }
 
-inline const Backend& backend(c10::Device device) {
-  const Backend* found = backend_for(device.type());
-  TORCH_CHECK(found, "fastreg has no kernels for device ", device);
-  return *found;
-}
+// Calls into a device's back end, on that device and its current stream.
+class Launcher final : Context {
+ public:
+  explicit Launcher(c10::Device device) : device_(device), backend_(backend_for(device.type())) {
+    TORCH_CHECK(backend_, "fastreg has loaded no kernels for device ", device);
+    if (device.is_cpu()) return;
+    guard_.reset_device(device);
+    stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+  }
+
+  template <class Arguments>
+  void run(void (*Backend::*kernel)(const Arguments&, Context&),
+           const std::type_identity_t<Arguments>& arguments) {
+    (backend_->*kernel)(arguments, *this);
+  }
+
+  bool capturing() { return backend_->capturing && backend_->capturing(*this); }
+
+ private:
+  // torch's allocator reuses memory in stream order, so this may be freed once the work is queued.
+  void* allocate(int64_t bytes) override {
+    const auto options = at::TensorOptions(device_).dtype(at::kByte);
+    return workspace_.emplace_back(at::empty({bytes}, options)).mutable_data_ptr();
+  }
+
+  c10::Device device_;
+  const Backend* backend_;
+  c10::OptionalDeviceGuard guard_;
+  std::vector<at::Tensor> workspace_;
+};
 
 inline void load_backend(const std::string& device, const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);

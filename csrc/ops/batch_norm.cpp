@@ -92,7 +92,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   const Tensor y = layout.empty(type);
   const Tensor statistics =
       at::empty_symint({3, x.sym_size(1)}, x.options().dtype(arithmetic_type(type)));
-  const Tensor bits = empty_vector(x, at::kByte, p > 0 || gate ? Epilogue::mask_bytes(x) : 0);
+  const Tensor bits = Epilogue::empty_mask(x, p > 0 || gate);
   if (x.is_meta()) return {y, statistics, bits};
   if (x.numel() == 0) {
     if (has(batches)) backed(*batches).add_(1);
@@ -102,15 +102,16 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   const bool updates = training && has(mean);
   if (updates) at::assert_no_internal_overlap(*mean), at::assert_no_internal_overlap(*variance);
   const Inputs inputs(layout, type, x, weight, bias, residual, path);
-  const Tensor dense_mean = contiguous(mean), dense_variance = contiguous(variance);
-  backend(x.device())
-      .batch_norm_forward({inputs.describe(layout, e, training, output(statistics),
-                                           e.forward_mask(check, bits, key, gate)),
-                           /*running_mean=*/updates ? output(dense_mean) : input(dense_mean),
-                           /*running_var=*/updates ? output(dense_variance) : input(dense_variance),
-                           /*batches=*/has(batches) ? writable<int64_t>(*batches) : nullptr,
-                           /*cumulative=*/!momentum && has(batches), momentum.value_or(0), eps,
-                           output(y)});
+  const Tensor dense_mean = contiguous(mean), dense_variance = contiguous(variance),
+               dense_key = contiguous(key);
+  Launcher(x.device())
+      .run(&Backend::batch_norm_forward,
+           {inputs.describe(layout, e, training, output(statistics),
+                            e.forward_mask(check, bits, dense_key, gate)),
+            /*running_mean=*/updates ? output(dense_mean) : input(dense_mean),
+            /*running_var=*/updates ? output(dense_variance) : input(dense_variance),
+            /*batches=*/has(batches) ? writable<int64_t>(*batches) : nullptr,
+            /*cumulative=*/!momentum && has(batches), momentum.value_or(0), eps, output(y)});
   if (updates && !dense_mean.is_same(*mean)) mean->copy_(dense_mean);
   if (updates && !dense_variance.is_same(*variance)) variance->copy_(dense_variance);
   return {y, statistics, bits};
@@ -144,11 +145,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   const Inputs inputs(layout, type, x, weight, bias, residual, path);
   const Tensor dense_grad = layout.arrange(grad, type);
   const Tensor dense_statistics = contiguous(statistics), bits = contiguous(mask);
-  backend(x.device())
-      .batch_norm_backward({inputs.describe(layout, e, training, input(dense_statistics),
-                                            e.backward_mask(check, bits)),
-                            input(dense_grad), output(grad_x), output(grad_residual),
-                            output(grad_weight), output(grad_bias)});
+  Launcher(x.device())
+      .run(&Backend::batch_norm_backward,
+           {inputs.describe(layout, e, training, input(dense_statistics),
+                            e.backward_mask(check, bits)),
+            input(dense_grad), output(grad_x), output(grad_residual), output(grad_weight),
+            output(grad_bias)});
   return {grad_x, grad_weight, grad_bias, grad_residual};
 }
 

@@ -36,24 +36,25 @@ std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
   const Activation activation = e.parsed_activation();
   const at::ScalarType type = result_type(x, bias, residual);
   if (!y.defined()) y = layout.empty(type);
-  const bool masked = e.p > 0 || activation.is_gate();
-  const Tensor bits = empty_vector(x, at::kByte, masked ? Epilogue::mask_bytes(x) : 0);
+  const Tensor bits = Epilogue::empty_mask(x, e.p > 0 || activation.is_gate());
   if (x.is_meta() || x.numel() == 0) return {y, bits};
 
   const Tensor dense_x = layout.arrange(x, kernel_input_type(x.scalar_type(), type));
   const Tensor dense_residual = layout.arrange(residual, type);
-  const Tensor dense_bias = contiguous(bias), path = contiguous(draws.path);
+  const Tensor dense_bias = contiguous(bias), path = contiguous(draws.path),
+               key = contiguous(draws.key);
   const Array y_array = output(y);  // first: a copy-on-write x moves when it is y too
-  backend(x.device())
-      .dropout_forward({.numel = x.numel(),
-                        .x = input(dense_x),
-                        .bias = input(dense_bias),
-                        .bias_size = has(bias) ? x.size(-1) : 1,
-                        .activation = activation,
-                        .mask = e.forward_mask(check, bits, draws.key, activation.is_gate()),
-                        .path = e.drop_path(check, layout, path),
-                        .residual = input(dense_residual),
-                        .y = y_array});
+  Launcher(x.device())
+      .run(&Backend::dropout_forward,
+           {.numel = x.numel(),
+            .x = input(dense_x),
+            .bias = input(dense_bias),
+            .bias_size = has(bias) ? x.size(-1) : 1,
+            .activation = activation,
+            .mask = e.forward_mask(check, bits, key, activation.is_gate()),
+            .path = e.drop_path(check, layout, path),
+            .residual = input(dense_residual),
+            .y = y_array});
   return {y, bits};
 }
 
@@ -87,17 +88,17 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const MaybeTensor& x,
   const Tensor dense_grad = layout.arrange(grad, grad.scalar_type());
   const Tensor dense_x = layout.arrange(x, grad_x.scalar_type());
   const Tensor dense_bias = contiguous(bias), bits = contiguous(mask), uniform = contiguous(path);
-  backend(grad.device())
-      .dropout_backward({.numel = grad.numel(),
-                         .grad_y = input(dense_grad),
-                         .x = input(dense_x),
-                         .bias = input(dense_bias),
-                         .bias_size = has(bias) || bias_type ? grad.size(-1) : 1,
-                         .activation = parsed,
-                         .mask = e.backward_mask(check, bits),
-                         .path = e.drop_path(check, layout, uniform),
-                         .grad_x = output(grad_x),
-                         .grad_bias = output(grad_bias)});
+  Launcher(grad.device())
+      .run(&Backend::dropout_backward, {.numel = grad.numel(),
+                                        .grad_y = input(dense_grad),
+                                        .x = input(dense_x),
+                                        .bias = input(dense_bias),
+                                        .bias_size = has(bias) || bias_type ? grad.size(-1) : 1,
+                                        .activation = parsed,
+                                        .mask = e.backward_mask(check, bits),
+                                        .path = e.drop_path(check, layout, uniform),
+                                        .grad_x = output(grad_x),
+                                        .grad_bias = output(grad_bias)});
   return {grad_x, grad_bias};
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/rand.h>
 #include <ATen/ops/randint.h>
@@ -25,9 +26,35 @@ using MaybeGenerator = std::optional<at::Generator>;
 
 // The random inputs of a forward kernel. Each is absent when its probability is zero.
 struct Draws {
-  MaybeTensor key;   // int64[2]
+  MaybeTensor key;   // int64[2], on the host or on the input's device
   MaybeTensor path;  // float32[N], uniform in [0, 1)
 };
+
+// A tracer must see a random op, or it would merge two calls on one input, and a CUDA graph must
+// draw anew at each replay. Otherwise the key is made on the host, which saves a launch.
+inline Tensor draw_key(const Tensor& x, const MaybeGenerator& generator) {
+  constexpr int64_t kRange = int64_t{1} << 62;
+  if (at::isTensorSubclassLike(x) || (!x.is_cpu() && Launcher(x.device()).capturing())) {
+    const auto options = x.options().dtype(at::kLong);
+    return generator ? at::randint(kRange, {2}, generator, options)
+                     : at::randint(kRange, {2}, options);
+  }
+  at::Generator source = generator ? *generator : at::globalContext().defaultGenerator(x.device());
+  TORCH_CHECK(source.device().type() == x.device().type(), "fastreg: generator must be on ",
+              x.device().type(), ", got ", source.device().type());
+  Tensor key = at::empty({2}, at::kLong);
+  uint64_t* const words = writable<uint64_t>(key);
+  const std::lock_guard lock(source.mutex());
+  if (x.is_cpu()) {  // the same numbers as randint takes
+    std::generate_n(words, 2,
+                    [&] { return source.get<at::CPUGeneratorImpl>()->random64() % kRange; });
+  } else {  // the counters that torch's own kernels would take next
+    const uint64_t offset = source.get_offset();
+    source.set_offset(offset + 4);
+    words[0] = source.current_seed(), words[1] = offset / 4;
+  }
+  return key;
+}
 
 struct Epilogue {
   at::IntArrayRef dim_order;
@@ -60,10 +87,7 @@ struct Epilogue {
                 check.op, ": residual must broadcast to the input's shape ", to, ", got ", from);
   }
 
-  // A tracer must see the draws as random ops, or it would merge two calls on one input. The eager
-  // shortcut takes the same numbers from the generator.
   Draws draw(const Tensor& x, const MaybeGenerator& generator) const {
-    constexpr int64_t kRange = int64_t{1} << 62;
     Draws draws;
     if (x.sym_numel() == 0) return draws;
     if (path_p > 0) {
@@ -72,30 +96,21 @@ struct Epilogue {
       draws.path = generator ? at::rand({x.size(0)}, generator, options)
                              : at::rand_symint(x.sym_size(0), options);
     }
-    if (p > 0 && (!x.is_cpu() || at::isTensorSubclassLike(x))) {
-      const auto options = x.options().dtype(at::kLong);
-      draws.key = generator ? at::randint(kRange, {2}, generator, options)
-                            : at::randint(kRange, {2}, options);
-    } else if (p > 0) {
-      auto* source = at::get_generator_or_default<at::CPUGeneratorImpl>(
-          generator, at::detail::getDefaultCPUGenerator());
-      draws.key = empty_vector(x, at::kLong, 2);
-      const std::lock_guard lock(source->mutex_);
-      std::generate_n(writable<int64_t>(*draws.key), 2,
-                      [=] { return source->random64() % kRange; });
-    }
+    if (p > 0) draws.key = draw_key(x, generator);
     return draws;
   }
 
   // The rest is for kernel ops with real tensors that have elements.
 
-  Mask forward_mask(const Check& check, const Tensor& bits, const MaybeTensor& key,
-                    bool gate) const {
+  Mask forward_mask(const Check& check, const Tensor& bits, const Tensor& key, bool gate) const {
     Mask mask{bits.numel() ? writable<uint8_t>(bits) : nullptr, p, p > 0, gate};
-    if (mask.draw) {
-      TORCH_CHECK(has(key), check.op, ": p > 0 needs a key");
-      check.exactly("key", *key, {2}, at::kLong);
-      std::memcpy(&mask.key, readable(contiguous(key)), sizeof mask.key);
+    if (!mask.draw) return mask;
+    TORCH_CHECK(key.defined(), check.op, ": p > 0 needs a key");
+    Check{check.op, key.is_cpu() ? key : check.x}.exactly("key", key, {2}, at::kLong);
+    if (key.device() == check.x.device()) {
+      mask.stored_key = readable<Key>(key);
+    } else {
+      mask.key = *readable<Key>(key);
     }
     return mask;
   }
@@ -115,6 +130,15 @@ struct Epilogue {
   }
 
   static c10::SymInt mask_bytes(const Tensor& x) { return (x.sym_numel() + 7) / 8; }
+
+  // Its storage ends on a whole word, which a GPU's atomics need.
+  static Tensor empty_mask(const Tensor& x, bool needed) {
+    const c10::SymInt bytes = needed ? mask_bytes(x) : 0;
+    if (x.is_meta() || bytes % 4 == 0) return empty_vector(x, at::kByte, bytes);
+    Tensor bits = empty_vector(x, at::kByte, bytes + 3);
+    bits.unsafeGetTensorImpl()->set_sizes_contiguous({bytes.expect_int()});
+    return bits;
+  }
 
   // One entry of the context holds this and the op's `own` values: each entry costs a string, a
   // hash and some allocations.

@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "ops/ops.h"
+#include "ops/python_backend.h"
 #include "ops/sgd.h"
 
 namespace fastreg::ops {
@@ -11,18 +12,16 @@ namespace {
 
 namespace py = pybind11;
 
-struct SgdGroup {
-  SgdOptions options;
-  bool kahan;
-};
-
-// From fastreg.optim's Options, a named tuple.
+// From fastreg.reference.SgdOptions, a named tuple.
 SgdGroup to_group(py::handle o) {
   const auto [lr, momentum, dampening, weight_decay, l1, max_norm, nesterov, maximize, decoupled,
-              proximal, kahan] = o.cast<std::tuple<double, double, double, double, double, double,
-                                                   bool, bool, bool, bool, bool>>();
-  return {{lr, momentum, dampening, weight_decay, l1, max_norm, nesterov, maximize, decoupled,
-           proximal},
+              proximal, kahan] = o.cast<std::tuple<py::object, double, double, double, double,
+                                                   double, bool, bool, bool, bool, bool>>();
+  Tensor stored = THPVariable_Check(lr.ptr()) ? THPVariable_Unpack(lr.ptr()) : Tensor();
+  if (stored.defined() && stored.is_cpu()) stored.reset();  // reading it here waits for nothing
+  return {{stored.defined() ? 0 : lr.cast<double>(), momentum, dampening, weight_decay, l1,
+           max_norm, nesterov, maximize, decoupled, proximal},
+          stored,
           kahan};
 }
 
@@ -47,19 +46,15 @@ py::list step_groups(const py::list& groups, const py::dict& state, const MaybeT
   py::list uncovered;
   for (const py::handle group : groups) {
     const auto [params, options] = group.cast<std::pair<py::object, py::object>>();
-    const SgdGroup& setting = settings.emplace_back(to_group(options));
+    SgdGroup& setting = settings.emplace_back(to_group(options));
     for (const py::handle param : params) {
       TORCH_CHECK_TYPE(THPVariable_Check(param.ptr()),
                        "fastreg.optim.SGD: a parameter must be a tensor");
       const Tensor& tensor = THPVariable_Unpack(param.ptr());
       if (!tensor.grad().defined()) continue;
       const py::handle entry = PyDict_GetItem(state.ptr(), param.ptr());
-      SgdParameter p{tensor,
-                     tensor.grad(),
-                     tensor_at(entry, buffer_key),
-                     tensor_at(entry, compensation_key),
-                     &setting.options,
-                     setting.kahan};
+      SgdParameter p{tensor, tensor.grad(), tensor_at(entry, buffer_key),
+                     tensor_at(entry, compensation_key), &setting};
       if (sgd_covers(p)) {
         parameters.push_back(std::move(p));
         owners.push_back(py::reinterpret_borrow<py::object>(param));
@@ -71,7 +66,7 @@ py::list step_groups(const py::list& groups, const py::dict& state, const MaybeT
 
   // A skipped first step must leave no buffer behind, and only the host can decide that.
   const auto starts = [](const SgdParameter& p) {
-    return p.options->momentum != 0 && !p.buffer.defined();
+    return p.group->options.momentum != 0 && !p.buffer.defined();
   };
   if (has(found_inf) && std::any_of(parameters.begin(), parameters.end(), starts) &&
       found_inf->is_nonzero()) {
@@ -108,6 +103,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("apply_mask", torch::wrap_pybind_function_no_gil(apply_mask));
   m.def("batch_norm", torch::wrap_pybind_function_no_gil(batch_norm));
   m.def("sgd_step", step_groups);
+  m.def("use_python_backend", use_python_backend);
   m.def("load_backend", torch::wrap_pybind_function(load_backend));
 }
 

@@ -13,10 +13,12 @@ bool is_plain(const Tensor& t) {
 }
 
 bool limits_norm(const SgdParameter& p) {
-  return std::isfinite(p.options->max_norm) && p.param.dim() >= 2;
+  return std::isfinite(p.group->options.max_norm) && p.param.dim() >= 2;
 }
-bool has_momentum(const SgdParameter& p) { return p.options->momentum != 0; }
-bool compensates(const SgdParameter& p) { return p.kahan && is_16_bit(p.param.scalar_type()); }
+bool has_momentum(const SgdParameter& p) { return p.group->options.momentum != 0; }
+bool compensates(const SgdParameter& p) {
+  return p.group->kahan && is_16_bit(p.param.scalar_type());
+}
 
 void check(const SgdParameter& p) {
   const Check check{"fastreg.optim.SGD", p.param};
@@ -72,7 +74,7 @@ class Staged {
             .buffer = has_momentum(p_) ? writable(p_.buffer) : nullptr,
             .compensation = compensates(p_) ? writable<float>(p_.compensation) : nullptr,
             .first = first_,
-            .options = p_.options};
+            .options = &p_.group->options};
   }
 
   void finish(bool unscales) const {
@@ -87,25 +89,30 @@ class Staged {
   Tensor param_, grad_;
 };
 
-void launch(std::span<SgdParameter> parameters, const MaybeTensor& grad_scale,
+// The parameters are on one device.
+void launch(std::span<SgdParameter* const> parameters, const MaybeTensor& grad_scale,
             const MaybeTensor& found_inf) {
-  std::vector<Staged> staged(parameters.begin(), parameters.end());
-  std::vector<SgdTensor> tensors;
-  tensors.reserve(staged.size());
-  for (size_t i = 0; i < staged.size(); ++i) {
-    if (parameters[i].param.numel()) tensors.push_back(staged[i].describe(has(grad_scale)));
-  }
-  const Tensor& any = parameters[0].param;
-  const auto beside = [&](const MaybeTensor& t) {
-    if (!has(t)) return Tensor();
+  const at::Device device = parameters[0]->param.device();
+  std::vector<Tensor> scalars;
+  const auto on_device = [&](const MaybeTensor& t) -> const float* {
+    if (!has(t)) return nullptr;
     TORCH_CHECK(t->numel() == 1,
-                "fastreg.optim.SGD: grad_scale and found_inf must have one element");
-    return t->to(any.device(), at::kFloat);
+                "fastreg.optim.SGD: lr, grad_scale and found_inf must have one element");
+    return readable<float>(scalars.emplace_back(t->to(device, at::kFloat)));
   };
-  const Tensor scale = beside(grad_scale), overflow = beside(found_inf);
-  if (!tensors.empty()) {
-    backend(any.device()).sgd_step({tensors, readable<float>(scale), readable<float>(overflow)});
+  const float *scale = on_device(grad_scale), *overflow = on_device(found_inf);
+
+  std::vector<Staged> staged;
+  std::vector<SgdTensor> tensors;
+  staged.reserve(parameters.size()), tensors.reserve(parameters.size());
+  const SgdGroup* previous = nullptr;
+  for (SgdParameter* p : parameters) {
+    if (std::exchange(previous, p->group) != p->group)
+      p->group->options.stored_lr = on_device(p->group->lr);
+    staged.emplace_back(*p);
+    if (p->param.numel()) tensors.push_back(staged.back().describe(has(grad_scale)));
   }
+  if (!tensors.empty()) Launcher(device).run(&Backend::sgd_step, {tensors, scale, overflow});
   for (const Staged& s : staged) s.finish(has(grad_scale));
 }
 
@@ -140,9 +147,18 @@ void sgd_step(std::span<SgdParameter> parameters, const MaybeTensor& grad_scale,
   if (parameters.empty()) return;
   const at::NoGradGuard no_grad;
   std::for_each(parameters.begin(), parameters.end(), check);
-  if (!share_memory(parameters)) return launch(parameters, grad_scale, found_inf);
-  // One at a time and in order, as torch's loop does it.
-  for (SgdParameter& p : parameters) launch({&p, 1}, grad_scale, found_inf);
+  // Tensors that share memory go one at a time and in order, as in torch's loop.
+  const bool together = !share_memory(parameters);
+  std::vector<SgdParameter*> queue;
+  queue.reserve(parameters.size());
+  for (SgdParameter& p : parameters) queue.push_back(&p);
+  for (auto begin = queue.begin(), end = begin; begin != queue.end(); begin = end) {
+    const auto beside = [device = (*begin)->param.device()](const SgdParameter* p) {
+      return p->param.device() == device;
+    };
+    end = together ? std::stable_partition(begin, queue.end(), beside) : begin + 1;
+    launch({begin, end}, grad_scale, found_inf);
+  }
 }
 
 }  // namespace fastreg::ops

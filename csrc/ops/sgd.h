@@ -5,13 +5,18 @@
 
 namespace fastreg::ops {
 
+struct SgdGroup {
+  SgdOptions options;
+  Tensor lr;  // if defined, it is read on the device, in place of options.lr
+  bool kahan;
+};
+
 struct SgdParameter {
   Tensor param, grad;
   // The state. Undefined if there is none yet; sgd_step creates it, and replaces state whose
   // layout, dtype or device is no longer the parameter's.
   Tensor buffer, compensation;
-  const SgdOptions* options;
-  bool kahan;
+  SgdGroup* group;
 };
 
 // Whether a kernel can step this parameter. The rest go to the reference.

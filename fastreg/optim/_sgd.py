@@ -20,8 +20,11 @@ def _options(group: dict[str, Any]) -> SgdOptions:
     """A group's settings, checked. Schedulers and users change them between steps."""
     for name in ("lr", "momentum", "dampening", "weight_decay", "l1"):
         value = group[name]
-        if type(value) is not float and isinstance(value, Tensor) and value.numel() != 1:
-            raise ValueError(f"fastreg.optim.SGD: a tensor {name} must have one element")
+        if type(value) is not float and isinstance(value, Tensor):
+            if value.numel() != 1:
+                raise ValueError(f"fastreg.optim.SGD: a tensor {name} must have one element")
+            if name == "lr" and not value.is_cpu:
+                continue  # the kernel reads it; reading it here would wait for the GPU
         if not 0.0 <= value < math.inf:
             raise ValueError(f"fastreg.optim.SGD: {name} must be finite and >= 0, got {value}")
     max_norm, mode = group["max_norm"], group["l1_mode"]
@@ -45,6 +48,11 @@ def _options(group: dict[str, Any]) -> SgdOptions:
         mode == "proximal",
         group["kahan"],
     )
+
+
+def _load_gpu_kernels(groups: list[dict[str, Any]]) -> None:
+    if any(param.is_cuda for group in groups for param in group["params"]):
+        _backend.has_gpu_kernels()
 
 
 class SGD(torch.optim.SGD):
@@ -180,6 +188,8 @@ class SGD(torch.optim.SGD):
         if _backend.extension is None or differentiable:
             rest = [(p, o) for params, o in groups for p in params if p.grad is not None]
         else:
+            if _backend.gpu is None and torch.cuda.is_initialized():
+                _load_gpu_kernels(self.param_groups)
             rest = _backend.extension.sgd_step(groups, self.state, grad_scale, found_inf)
         if rest and not found_inf:
             with torch.set_grad_enabled(differentiable):

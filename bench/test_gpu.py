@@ -1,0 +1,72 @@
+"""The GPU benchmarks: `python -m bench --gpu`. Large cases overflow an H100's 50 MB of L2."""
+
+import pytest
+import torch
+
+from bench.cases import (
+    MODELS,
+    batch_norm,
+    cases,
+    dtypes,
+    empty,
+    epilogues,
+    race_sgd,
+    regularizers,
+    weights_of,
+)
+from fastreg import _workloads
+
+DROPOUT = {"bert": (64, 512, 768), "gpt": (32, 1024, 4096), "attention": (32, 12, 1024, 1024)}
+SMALLER = {"mlp": (128, 256), "medium": (8, 128, 1024), "cached": (16, 512, 768)}
+RESNET_50 = {
+    f"c{channels}s{side}": (256, channels, side, side)
+    for side, widths in {
+        112: [64],
+        56: [64, 128, 256],
+        28: [128, 256, 512],
+        14: [256, 512, 1024],
+        7: [512, 2048],
+    }.items()
+    for channels in widths
+}
+
+
+@pytest.fixture
+def make(pytestconfig):
+    if pytestconfig.option.rehearse:
+        return lambda shape, *rest: empty([min(size, 8) for size in shape], *rest)
+    return lambda *arguments: empty(*arguments, "cuda")
+
+
+@dtypes
+@cases(DROPOUT | SMALLER)
+def test_dropout(race_op, make, shape, layout, dtype):
+    family = "dropout" if shape in DROPOUT.values() else "dropout, within L2"
+    race_op(family, _workloads.dropout(make(shape, layout, dtype)))
+
+
+@dtypes
+@cases({"gpt": DROPOUT["gpt"]})
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_activation_dropout(race_op, make, activation, shape, layout, dtype):
+    race_op("activation + dropout", _workloads.dropout(make(shape, layout, dtype), 0.1, activation))
+
+
+@dtypes
+@cases(RESNET_50, ("nchw", "nhwc"))
+@epilogues
+def test_batch_norm(race_op, make, family, shape, layout, dtype):
+    race_op(family, batch_norm(family, make(shape, layout, dtype)))
+
+
+@pytest.mark.parametrize("model", MODELS)
+@regularizers
+def test_sgd(race, make, model, extras):
+    race_sgd(race, weights_of(model, device=make([1], "nchw", None).device), extras)
+
+
+@pytest.mark.parametrize("name", ["dropout", "BN", "BN + ReLU", "BN + add + ReLU"])
+def test_host_time(race_op, make, name):
+    x = make((4, 16, 4, 4), "nchw", torch.float32)
+    op = _workloads.dropout(x) if name == "dropout" else batch_norm(name, x)
+    race_op("host time", op, host=True)

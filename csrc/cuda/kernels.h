@@ -1,0 +1,14 @@
+// The CUDA back end. It includes no torch header.
+#pragma once
+
+#include "common/backend.h"
+
+namespace fastreg::cuda {
+
+void dropout_forward(const DropoutForward&, Context&);
+void dropout_backward(const DropoutBackward&, Context&);
+void batch_norm_forward(const BatchNormForward&, Context&);
+void batch_norm_backward(const BatchNormBackward&, Context&);
+void sgd_step(const SgdStep&, Context&);
+
+}  // namespace fastreg::cuda

@@ -1,0 +1,79 @@
+"""The back ends that the test contract runs on, by the names that --backends takes."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from fastreg import _backend, _build, _gpu
+
+_ISAS = list(_build.ISA_FLAGS)
+CPU = [isa.lower() for isa in _ISAS[_ISAS.index(_build.isa()) :: -1]]
+GPU = ["cuda", "cuda-grid", "triton"]
+# The GPU kernels on CPU tensors: csrc/cuda under tests/emulator, and Triton's interpreter.
+SIMULATED = ["emulator", "emulator-grid", "interpreter"]
+
+
+def default():
+    if not torch.cuda.is_available():
+        return [*CPU, "reference"]
+    _backend.has_gpu_kernels()
+    return [*CPU, *({_backend.gpu.name} - {"reference"}), "reference"]
+
+
+@functools.cache
+def cpu_library(name):
+    return str(_build.find_or_build(_build.cpu(name.upper()))[0])
+
+
+@functools.cache
+def emulator_library():
+    folder = Path(__file__).parent / "emulator"
+    units = [
+        [path] for path in [*sorted(_build.SOURCES.glob("cuda/*.cu")), folder / "emulator.cpp"]
+    ]
+    # Fibers run on heap memory, where AddressSanitizer's marks on stack frames would go stale.
+    flags = [
+        "-xc++",
+        f"-I{folder}",
+        "-ffp-contract=off",
+        "-fno-strict-aliasing",
+        "--param=asan-stack=0",
+    ]
+    extra = _build.extra_flags()
+    return str(_build.find_or_build(_build.cxx_library("emulator", units, flags + extra, extra))[0])
+
+
+def emulator_variable(name):
+    return ctypes.c_int.in_dll(ctypes.CDLL(emulator_library()), f"emulator_{name}")
+
+
+cuda_library = functools.cache(_gpu.build_cuda)
+
+
+@contextlib.contextmanager
+def using(name):
+    extension, kind = _backend.extension, name.removesuffix("-grid")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            mock.patch.dict(os.environ, FASTREG_CUDA_GRID_SYNC=str(int(kind != name)))
+        )
+        stack.callback(extension.load_backend, "cpu", cpu_library(CPU[0]))
+        if name in GPU:
+            stack.enter_context(mock.patch.object(_backend, "gpu", _gpu.Choice(kind, "under test")))
+            stack.enter_context(torch.device("cuda"))
+        if kind == "reference":
+            stack.enter_context(mock.patch.object(_backend, "extension", None))
+        elif kind == "cuda":
+            extension.load_backend("cuda", cuda_library())
+        elif kind in ("triton", "interpreter"):
+            _gpu.load_triton(extension, "cuda" if kind == "triton" else "cpu")
+        else:
+            extension.load_backend(
+                "cpu", emulator_library() if kind == "emulator" else cpu_library(kind)
+            )
+        yield
