@@ -1,13 +1,19 @@
 """Fused kernels for regularizing neural networks in PyTorch."""
 
 from fastreg import nn, optim, reference
+from fastreg._augment import Augment
+from fastreg._augment_params import AugmentParams
 from fastreg._batch_norm import batch_norm
 from fastreg._dropout import apply_mask, drop_path, dropout, dropout_with_mask
+from fastreg._early_stopping import EarlyStopping
 from fastreg._mask import Mask
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Augment",
+    "AugmentParams",
+    "EarlyStopping",
     "Mask",
     "apply_mask",
     "batch_norm",

@@ -1,5 +1,6 @@
 """Loads the kernels, and decides for each call whether they or the reference run it."""
 
+import functools
 import importlib.util
 import os
 import threading
@@ -56,7 +57,7 @@ def has_gpu_kernels() -> bool:
 has_gpu_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
@@ -65,7 +66,7 @@ def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     The reference takes what no kernel covers (other devices, sparse, nested, complex, subclasses)
     and what a C++ autograd function cannot serve (torch.func, forward-mode AD, export, tracing).
     """
-    if extension is None or type(x) not in _PLAIN or x.dtype not in _FLOATS:
+    if extension is None or type(x) not in _PLAIN or x.dtype not in FLOATS:
         return None
     if x.layout is not torch.strided or x.is_nested:
         return None
@@ -80,3 +81,27 @@ def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     if not (x.is_cpu or (x.is_cuda and has_gpu_kernels())):
         return None
     return torch.ops.fastreg if compiling else extension
+
+
+@functools.cache
+def _has_gpu_augment() -> bool:
+    """Triton has it, whichever back end has the rest."""
+    assert extension
+    if not _gpu.has_triton() or _gpu.too_old():
+        return False
+    _gpu.load_triton(extension, for_training=False)
+    return True
+
+
+def augment_kernel(images: Tensor) -> Any:
+    """The native op, or None if the reference must run. Only the reference has a gradient."""
+    if extension is None or (images.requires_grad and torch.is_grad_enabled()):
+        return None
+    # A subclass that only marks a tensor, as torchvision's Image does, is served.
+    if (
+        images._python_dispatch
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return None
+    return extension.augment if images.is_cpu or (images.is_cuda and _has_gpu_augment()) else None

@@ -21,6 +21,15 @@ def interprets() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def has_triton() -> bool:
+    return bool(find_spec("triton")) and not interprets()
+
+
+def too_old() -> bool:
+    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    return not torch.version.hip and min(capabilities) < _nvcc.OLDEST_GPU
+
+
 def check_forced(name: str) -> None:
     """As much as can be known at import, without starting CUDA or importing Triton."""
     if name == "triton" and not find_spec("triton"):
@@ -46,10 +55,10 @@ def load_cuda(extension: ModuleType) -> None:
     extension.load_backend("cuda", build_cuda())
 
 
-def load_triton(extension: ModuleType, device: str = "cuda") -> None:
+def load_triton(extension: ModuleType, device: str = "cuda", for_training: bool = True) -> None:
     if device != "cpu" and interprets():
         raise RuntimeError("fastreg: under TRITON_INTERPRET=1, Triton serves CPU tensors only")
-    extension.use_python_backend(device, importlib.import_module("fastreg._triton"))
+    extension.use_python_backend(device, importlib.import_module("fastreg._triton"), for_training)
 
 
 def load(extension: ModuleType, forced: str) -> Choice:
@@ -57,11 +66,10 @@ def load(extension: ModuleType, forced: str) -> Choice:
         (load_cuda if forced == "cuda" else load_triton)(extension)
         return Choice(forced, f"FASTREG_BACKEND={forced}")
 
+    if too_old():
+        return Choice("reference", "a GPU is older than sm_75")
     reason = "this is ROCm"
     if not torch.version.hip:
-        devices = range(torch.cuda.device_count())
-        if min(map(torch.cuda.get_device_capability, devices)) < _nvcc.OLDEST_GPU:
-            return Choice("reference", "a GPU is older than sm_75")
         try:
             load_cuda(extension)
             return Choice("cuda", "the kernels are built for this GPU")
@@ -72,7 +80,7 @@ def load(extension: ModuleType, forced: str) -> Choice:
                     f"fastreg cannot build its CUDA kernels, and goes on without them: {error}"
                 )
                 warnings.warn(message, stacklevel=2)
-    if not find_spec("triton") or interprets():
+    if not has_triton():
         return Choice("reference", f"{reason}, and Triton is not installed or only interprets")
     load_triton(extension)
     return Choice("triton", reason)

@@ -52,6 +52,22 @@ def emulator_variable(name):
     return ctypes.c_int.in_dll(ctypes.CDLL(emulator_library()), f"emulator_{name}")
 
 
+@functools.cache
+def hasten_interpreter():
+    """Triton patches its whole language again at each call of a helper, which is most of its time."""
+    from triton.runtime import interpreter
+
+    first_call, seen = interpreter.InterpretedFunction.__call__, set()
+
+    def call(function, *arguments, **options):
+        if function in seen:
+            return function.rewrite()(*arguments, **options)
+        seen.add(function)
+        return first_call(function, *arguments, **options)
+
+    interpreter.InterpretedFunction.__call__ = call
+
+
 cuda_library = functools.cache(_gpu.build_cuda)
 
 
@@ -70,8 +86,11 @@ def using(name):
             stack.enter_context(mock.patch.object(_backend, "extension", None))
         elif kind == "cuda":
             extension.load_backend("cuda", cuda_library())
-        elif kind in ("triton", "interpreter"):
-            _gpu.load_triton(extension, "cuda" if kind == "triton" else "cpu")
+        elif kind == "triton":
+            _gpu.load_triton(extension)
+        elif kind == "interpreter":
+            hasten_interpreter()
+            _gpu.load_triton(extension, "cpu")
         else:
             extension.load_backend(
                 "cpu", emulator_library() if kind == "emulator" else cpu_library(kind)

@@ -31,6 +31,14 @@ def samples(dtype=torch.float32):
         "dropout_with_mask": {"x": x, "p": 0.3} | order | generator,
         "apply_mask": {"x": x, "mask": mask, "p": 0.3} | order,
         "batch_norm": norm | running | rates | {"training": True} | generator,
+        "_augment": {
+            "images": torch.rand(4, 3, 5, 5),
+            "table": torch.randn(4, 25) * 2,
+            "noise_key": draws["key"],
+            "normal": torch.ones(2, 3),
+            "size": [4, 6],
+            "dtype": dtype,
+        },
         "_dropout_forward": dropout | {"residual": other} | draws,
         "_dropout_backward": dropout | backward | {"x_type": dtype, "bias_type": torch.float32},
         "_batch_norm_forward": norm
@@ -87,7 +95,7 @@ def spoiled(value):
     elif isinstance(value, list):
         yield from ([], value[:1], value * 2, value[::-1])
         if not isinstance(value[0], bool):
-            yield from ([0, 0, 1], [0, 1, 3], [-1, 0, 1], [0, 1, 2**40])
+            yield from ([0, 0, 1], [0, 1, 3], [-1, 0, 1], [0, 1, 2**40], [2**40, 2], [0, 3])
     elif isinstance(value, bool):
         yield not value
     elif isinstance(value, float):
@@ -120,7 +128,7 @@ def test_no_argument_crashes(name, kernels):
         (name, key)
         for name, arguments in samples().items()
         for key, value in arguments.items()
-        if isinstance(value, torch.Tensor) and key not in ("x", "grad")
+        if isinstance(value, torch.Tensor) and key not in ("x", "grad", "images")
     ],
 )
 def test_a_wrong_shape_dtype_or_device_is_refused(name, key, one_backend):

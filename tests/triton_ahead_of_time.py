@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 import fastreg
 from fastreg import _backend, _triton
-from fastreg._triton import batch_norm, channels, dropout, sgd
+from fastreg._triton import augment, batch_norm, channels, dropout, sgd
 
 kind, architecture = sys.argv[1:]
 target = GPUTarget(kind, *((int(architecture), 32) if kind == "cuda" else (architecture, 64)))
@@ -26,9 +26,9 @@ triton.runtime.driver.set_active(
         get_current_stream=lambda _: 0,
     )
 )
-for module in batch_norm, channels, sgd:
+for module in augment, batch_norm, channels, sgd:
     module.DEVICE = "cpu"
-_backend.extension.use_python_backend("cpu", _triton)
+_backend.extension.use_python_backend("cpu", _triton, True)
 
 if kind == "cuda":
     ASSEMBLY, WIDE = "ptx", [rf"{op}\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64)" for op in ("ld", "st")]
@@ -65,6 +65,7 @@ def train(batch, width, side, p):
         weight = torch.nn.Parameter(x.detach())
         weight.grad = x.grad
         fastreg.optim.SGD([weight, bias], p, p, weight_decay=p, l1=p, max_norm=p).step()
+    fastreg.Augment(crop=side, hflip=p)(torch.ones(batch, 3, side, 2 * side, dtype=torch.uint8))
 
 
 def corners():
@@ -84,6 +85,7 @@ def corners():
         optimizer = fastreg.optim.SGD([x], max_norm=1)
         optimizer.grad_scale, optimizer.found_inf = torch.ones(()), torch.zeros(())
         optimizer.step()
+    fastreg.Augment(dtype=torch.bfloat16)(torch.ones(2, 5, 4, 4, dtype=torch.float16))
 
 
 train(16, 64, 8, 0.1)
@@ -94,7 +96,7 @@ recompiled = list(compiled.values())[len(main) :]
 corners()
 defined = [
     f"{module.__name__.split('.')[-1]}.{name}"
-    for module in (batch_norm, dropout, sgd)
+    for module in (augment, batch_norm, dropout, sgd)
     for name in vars(module)
     if name.endswith("_kernel")
 ]

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "common/activation.h"
+#include "common/augment.h"
 #include "common/philox.h"
 #include "common/sgd.h"
 
@@ -152,6 +153,22 @@ struct SgdStep {
   const float* found_inf;   // if present and not zero, nothing is changed
 };
 
+// Crop, flip, warp, colour, noise, erase, mix with the image before, normalise. No array is
+// float64.
+struct Augment {
+  int64_t count, channels;
+  int64_t source_height, source_width;
+  int64_t height, width;
+  bool interleaved;  // three channels, and both arrays are channels_last; else both are contiguous
+  bool bytes;        // the images are uint8, whatever their array says
+  Array images;
+  const Draw* draws;
+  const Key* noise_key;
+  const float* mean;
+  const float* std;
+  Array out;
+};
+
 // Where a call runs. Its device is the current one.
 struct Context {
   void* stream = nullptr;
@@ -165,6 +182,7 @@ struct Backend {
   void (*batch_norm_forward)(const BatchNormForward&, Context&);
   void (*batch_norm_backward)(const BatchNormBackward&, Context&);
   void (*sgd_step)(const SgdStep&, Context&);
+  void (*augment)(const Augment&, Context&);  // null if another back end has to do it
   bool (*capturing)(Context&);  // whether the stream is recording a graph; null on a CPU
 };
 

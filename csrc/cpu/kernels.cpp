@@ -2,5 +2,6 @@
 
 using namespace fastreg::cpu;
 
-const fastreg::Backend fastreg_backend{dropout_forward,     dropout_backward, batch_norm_forward,
-                                       batch_norm_backward, sgd_step,         nullptr};
+const fastreg::Backend fastreg_backend{
+    dropout_forward, dropout_backward, batch_norm_forward, batch_norm_backward, sgd_step,
+    augment,         nullptr};

@@ -10,5 +10,6 @@ void dropout_backward(const DropoutBackward&, Context&);
 void batch_norm_forward(const BatchNormForward&, Context&);
 void batch_norm_backward(const BatchNormBackward&, Context&);
 void sgd_step(const SgdStep&, Context&);
+void augment(const Augment&, Context&);
 
 }  // namespace fastreg::cpu

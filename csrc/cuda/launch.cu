@@ -48,5 +48,6 @@ static bool capturing(Context& context) {
 
 using namespace fastreg::cuda;
 
-const fastreg::Backend fastreg_backend{dropout_forward,     dropout_backward, batch_norm_forward,
-                                       batch_norm_backward, sgd_step,         capturing};
+const fastreg::Backend fastreg_backend{
+    dropout_forward, dropout_backward, batch_norm_forward, batch_norm_backward,
+    sgd_step,        nullptr,          capturing};

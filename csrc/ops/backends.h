@@ -12,15 +12,25 @@
 
 namespace fastreg::ops {
 
-inline std::atomic<const Backend*>& backend_for(c10::DeviceType type) {
-  static std::atomic<const Backend*> backends[c10::COMPILE_TIME_MAX_DEVICE_TYPES];
-  return backends[static_cast<int>(type)];
+// CUDA C++ has no augmentation, so a device can have another back end for that.
+enum class Job { Training, Augmentation };
+
+inline std::atomic<const Backend*>& backend_for(c10::DeviceType type, Job job = Job::Training) {
+  static std::atomic<const Backend*> backends[2][c10::COMPILE_TIME_MAX_DEVICE_TYPES];
+  return backends[static_cast<int>(job)][static_cast<int>(type)];
+}
+
+inline void use_backend(const std::string& device, const Backend* backend, bool for_training) {
+  const c10::DeviceType type = c10::Device(device).type();
+  if (for_training) backend_for(type) = backend;
+  if (backend->augment) backend_for(type, Job::Augmentation) = backend;
 }
 
 // Calls into a device's back end, on that device and its current stream.
 class Launcher final : Context {
  public:
-  explicit Launcher(c10::Device device) : device_(device), backend_(backend_for(device.type())) {
+  explicit Launcher(c10::Device device, Job job = Job::Training)
+      : device_(device), backend_(backend_for(device.type(), job)) {
     TORCH_CHECK(backend_, "fastreg has loaded no kernels for device ", device);
     if (device.is_cpu()) return;
     guard_.reset_device(device);
@@ -52,7 +62,7 @@ inline void load_backend(const std::string& device, const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   const void* table = library ? dlsym(library, "fastreg_backend") : nullptr;
   TORCH_CHECK(table, "fastreg could not load its kernels: ", dlerror());
-  backend_for(c10::Device(device).type()) = static_cast<const Backend*>(table);
+  use_backend(device, static_cast<const Backend*>(table), true);
 }
 
 }  // namespace fastreg::ops

@@ -102,6 +102,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("dropout_with_mask", torch::wrap_pybind_function_no_gil(dropout_with_mask));
   m.def("apply_mask", torch::wrap_pybind_function_no_gil(apply_mask));
   m.def("batch_norm", torch::wrap_pybind_function_no_gil(batch_norm));
+  m.def("augment", torch::wrap_pybind_function_no_gil(augment));
   m.def("sgd_step", step_groups);
   m.def("use_python_backend", use_python_backend);
   m.def("load_backend", torch::wrap_pybind_function(load_backend));

@@ -22,4 +22,7 @@ Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeT
                   const MaybeTensor& residual, bool training, std::optional<double> momentum,
                   double eps, FASTREG_EPILOGUE_PARAMETERS, MaybeGenerator generator);
 
+Tensor augment(const Tensor& images, const Tensor& table, const Tensor& noise_key,
+               const Tensor& normal, at::IntArrayRef size, at::ScalarType dtype);
+
 }  // namespace fastreg::ops

@@ -110,19 +110,29 @@ void sgd_step(const SgdStep& a, Context&) {
       pointer(a.grad_scale, "float32"), pointer(a.found_inf, "float32"));
 }
 
+void augment(const Augment& a, Context&) {
+  const py::gil_scoped_acquire gil;
+  launchers.attr("apply_augment")(
+      a.count, a.channels, py::make_tuple(a.source_height, a.source_width, a.height, a.width),
+      a.interleaved, a.bytes ? pointer(a.images.data, "uint8") : pointer(a.images),
+      pointer(a.draws, "float32"), pointer(a.noise_key, "int64"), pointer(a.mean, "float32"),
+      pointer(a.std, "float32"), pointer(a.out));
+}
+
 bool capturing(Context&) {
   const py::gil_scoped_acquire gil;
   return launchers.attr("capturing")().cast<bool>();
 }
 
-constexpr Backend kBackend{dropout_forward,     dropout_backward, batch_norm_forward,
-                           batch_norm_backward, sgd_step,         capturing};
+constexpr Backend kBackend{
+    dropout_forward, dropout_backward, batch_norm_forward, batch_norm_backward,
+    sgd_step,        augment,          capturing};
 
 }  // namespace python_backend
 
-void use_python_backend(const std::string& device, pybind11::object launchers) {
+void use_python_backend(const std::string& device, pybind11::object launchers, bool for_training) {
   python_backend::launchers = launchers.release();
-  backend_for(c10::Device(device).type()) = &python_backend::kBackend;
+  use_backend(device, &python_backend::kBackend, for_training);
 }
 
 }  // namespace fastreg::ops

@@ -5,7 +5,7 @@ csrc/ops/python_backend.cpp calls these, with everything checked, dense and allo
 
 import torch
 
-from fastreg._triton import batch_norm, dropout, sgd
+from fastreg._triton import augment, batch_norm, dropout, sgd
 from fastreg._triton.epilogue import Epilogue
 from fastreg._triton.launch import pointer
 
@@ -17,4 +17,5 @@ dropout_backward = torch._disable_dynamo(dropout.backward)
 batch_norm_forward = torch._disable_dynamo(batch_norm.forward)
 batch_norm_backward = torch._disable_dynamo(batch_norm.backward)
 sgd_step = torch._disable_dynamo(sgd.step)
+apply_augment = torch._disable_dynamo(augment.apply)
 capturing = torch.cuda.is_current_stream_capturing

@@ -7,6 +7,7 @@ kernels' and other bits.
 
 import torch.fx
 
+from fastreg.reference._augment import augment
 from fastreg.reference._batch_norm import batch_norm
 from fastreg.reference._dropout import apply_mask, drop_path, dropout, dropout_with_mask
 from fastreg.reference._sgd import SgdOptions, sgd_step
@@ -14,6 +15,7 @@ from fastreg.reference._sgd import SgdOptions, sgd_step
 __all__ = [
     "SgdOptions",
     "apply_mask",
+    "augment",
     "batch_norm",
     "drop_path",
     "dropout",

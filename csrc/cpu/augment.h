@@ -1,0 +1,39 @@
+// What the two files of the augmentation kernel share.
+#pragma once
+
+#include "common/backend.h"
+#include "cpu/memory.h"
+
+namespace fastreg::cpu {
+
+// One image of the output's size, as a plane of floats for each channel. A vector may be stored
+// that reaches a little before or after any plane.
+class Picture {
+ public:
+  explicit Picture(const Augment& a) : planes_(a.channels, a.height * a.width + 2 * kMargin) {}
+  float* operator[](int64_t channel) const { return planes_[channel] + kMargin; }
+
+ private:
+  static constexpr int64_t kMargin = kLanes<float>;
+  Scratch<float> planes_;
+};
+
+// `x` rounded down, within [low, high]. NaN gives `low`.
+inline int64_t whole(float x, int64_t low, int64_t high) {
+  return x >= high ? high : x > low ? static_cast<int64_t>(std::floor(x)) : low;
+}
+
+// Crops, flips and warps. It keeps working memory, so each thread needs its own.
+class Geometry {
+ public:
+  explicit Geometry(const Augment& a) : a_(a) {}
+  void apply(int64_t image, const Picture& to);
+
+ private:
+  void warp(const Draw& draw, const Picture& picture);
+
+  const Augment& a_;
+  std::unique_ptr<Vec<float, 4>[]> pixels_;
+};
+
+}  // namespace fastreg::cpu

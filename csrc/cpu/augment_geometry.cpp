@@ -1,0 +1,169 @@
+#include <numbers>
+
+#include "cpu/augment.h"
+#include "cpu/shuffle.h"
+
+namespace fastreg::cpu {
+namespace {
+
+using V = Vec<float>;
+constexpr int W = kLanes<float>;
+
+// A whole vector is quicker than part of one, so this stops only at the end of the batch.
+template <class T>
+FASTREG_INLINE V load_pixels(const T* batch, int64_t i, int64_t size) {
+  const int count = std::clamp<int64_t>(size - i, 0, W);
+  const T* const from = batch + std::min(i, size);
+  if constexpr (std::is_same_v<T, uint8_t>) {
+    Vec<uint8_t, W> bytes{};
+    if (count == W) [[likely]] {
+      std::memcpy(&bytes, from, W);
+    } else {
+      decltype(bytes) part{};
+      std::memcpy(&part, from, count);
+      bytes = part;
+    }
+#if defined(CPU_CAPABILITY_AVX512)
+    const auto words = Vec<int32_t>(_mm512_cvtepu8_epi32(__m128i(bytes)));
+#elif defined(CPU_CAPABILITY_AVX2)
+    const auto words =
+        Vec<int32_t>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(cast_bits<int64_t>(bytes))));
+#else
+    const auto words = __builtin_convertvector(bytes, Vec<int32_t>);
+#endif
+    return __builtin_convertvector(words, V) * (1.f / 255);
+  } else {
+    return count == W ? load(from, W) : load(from, count);
+  }
+}
+
+template <class T, bool kInterleaved>
+void crop(const Augment& a, int64_t image, const Picture& to) {
+  const Draw& draw = a.draws[image];
+  const int64_t width = a.width, plane = a.source_height * a.source_width;
+  const int64_t top = whole(draw.top, -a.height, a.source_height),
+                left = whole(draw.left, -width, a.source_width);
+  // The part of the crop that lies within the image.
+  const int64_t y0 = std::max<int64_t>(-top, 0), y1 = std::min(a.height, a.source_height - top);
+  const int64_t x0 = std::max<int64_t>(-left, 0), x1 = std::min(width, a.source_width - left);
+  if (y1 - y0 < a.height || x1 - x0 < width) {
+    for (int64_t c = 0; c < a.channels; ++c) std::fill_n(to[c], a.height * width, 0.f);
+  }
+
+  const T* const source = static_cast<const T*>(a.images.data) + image * a.channels * plane;
+  const int64_t left_in_batch = (a.count - image) * a.channels * plane;
+  const bool flip = draw.flip != 0;
+  for (int64_t c = 0; c < (kInterleaved ? 1 : a.channels); ++c) {
+    float* const planes[3] = {to[c], to[kInterleaved ? 1 : c], to[kInterleaved ? 2 : c]};
+    // A row's last vector spills zeros into padding, or into the row that is written next.
+    for (int64_t k = y0; k < y1; ++k) {
+      const int64_t y = flip ? y0 + y1 - 1 - k : k, start = (y + top) * a.source_width + left;
+      for (int64_t x = x0; x < x1; x += W) {
+        const auto put = [&](int channel, V v) FASTREG_LAMBDA {
+          if (x1 - x < W) v = first_lanes(x1 - x, v, V{});
+          if (!flip) return store(planes[channel] + y * width + x, v);
+          store(planes[channel] + (y + 1) * width - x - W, pick<W - 1, -1>(v, v));
+        };
+        if constexpr (kInterleaved) {
+          const auto part = [&](int j) FASTREG_LAMBDA {
+            return load_pixels(source, (start + x) * 3 + j * W, left_in_batch);
+          };
+          const auto [r, g, b] = deinterleave(part(0), part(1), part(2));
+          put(0, r), put(1, g), put(2, b);
+        } else {
+          put(0, load_pixels(source, c * plane + start + x, left_in_batch));
+        }
+      }
+    }
+  }
+}
+
+template <class T>
+void crop(const Augment& a, int64_t image, const Picture& to) {
+  (a.interleaved ? crop<T, true> : crop<T, false>)(a, image, to);
+}
+
+}  // namespace
+
+void Geometry::apply(int64_t image, const Picture& to) {
+  if (a_.bytes) {
+    crop<uint8_t>(a_, image, to);
+  } else {
+    Types::with(a_.images.dtype, [&]<class T>(T) {
+      if constexpr (sizeof(T) < 8) crop<T>(a_, image, to);
+    });
+  }
+  if (a_.draws[image].warps()) warp(a_.draws[image], to);
+}
+
+// Bilinear sampling. Gathers are slow, so up to four channels are first put side by side: a tap is
+// then one load. A border of zeros around them saves all tests for the edge.
+void Geometry::warp(const Draw& draw, const Picture& picture) {
+  using Pixel = Vec<float, 4>;
+  const int64_t height = a_.height, width = a_.width, pitch = width + 3, origin = pitch + 1;
+  if (!pixels_) pixels_.reset(new Pixel[(height + 3) * pitch]());
+  Pixel* const pixels = pixels_.get() + origin;
+  const double angle = draw.angle * std::numbers::pi / 180;
+  const float cos = std::cos(angle) / draw.scale, sin = std::sin(angle) / draw.scale;
+  const float centre_x = (width - 1) / 2.f, centre_y = (height - 1) / 2.f;
+
+  for (int64_t first = 0; first < a_.channels; first += 4) {
+    const int count = std::min<int64_t>(a_.channels - first, 4);
+    float* planes[4];
+    for (int c = 0; c < 4; ++c) planes[c] = picture[first + std::min(c, count - 1)];
+    for (int64_t y = 0; y < height; ++y) {
+      int64_t x = 0;
+      for (; x + 4 <= width; x += 4) {
+        Pixel block[4];
+        FASTREG_UNROLL
+        for (int c = 0; c < 4; ++c)
+          std::memcpy(&block[c], planes[c] + y * width + x, sizeof(Pixel));
+        transpose(block);
+        FASTREG_UNROLL
+        for (int k = 0; k < 4; ++k) pixels[y * pitch + x + k] = block[k];
+      }
+      for (int64_t i = y * width + x; x < width; ++x, ++i) {
+        pixels[y * pitch + x] = Pixel{planes[0][i], planes[1][i], planes[2][i], planes[3][i]};
+      }
+    }
+
+    for (int64_t y = 0; y < height; ++y) {
+      const float dy = y - centre_y - draw.translate_y;
+      for (int64_t x = 0; x < width; x += W) {
+        const V dx = lane_numbers<V>() + (x - centre_x - draw.translate_x);
+        // The cell before a coordinate, and how far into it. NaN lands in the border.
+        const auto locate = [](V at, float size) FASTREG_LAMBDA {
+          at = at > -1 ? at : splat<V>(-1), at = at < size ? at : splat<V>(size);
+          const auto cell = __builtin_convertvector(at + 1, Vec<int32_t>) - 1;
+          return std::pair(cell, at - __builtin_convertvector(cell, V));
+        };
+        const auto [column, across] =
+            locate(madd(dx, splat<V>(cos), splat<V>(sin * dy + centre_x)), width);
+        const auto [row, down] =
+            locate(madd(dx, splat<V>(-sin), splat<V>(cos * dy + centre_y)), height);
+        int32_t offsets[W];
+        float rights[W], downs[W];
+        const auto offset = row * static_cast<int32_t>(pitch) + column;
+        std::memcpy(offsets, &offset, sizeof offset), store(rights, across), store(downs, down);
+
+        for (int l = 0; l < std::min<int64_t>(W, width - x); l += 4) {
+          Pixel block[4];
+          FASTREG_UNROLL
+          for (int k = 0; k < 4; ++k) {
+            const Pixel *above = pixels + offsets[l + k], *below = above + pitch;
+            const Pixel upper = above[0] + (above[1] - above[0]) * rights[l + k];
+            const Pixel lower = below[0] + (below[1] - below[0]) * rights[l + k];
+            block[k] = upper + (lower - upper) * downs[l + k];
+          }
+          transpose(block);
+          FASTREG_UNROLL
+          for (int c = 0; c < 4; ++c) {  // any excess is overwritten by the next row
+            if (c < count) std::memcpy(planes[c] + y * width + x + l, &block[c], sizeof(Pixel));
+          }
+        }
+      }
+    }
+  }
+}
+
+}  // namespace fastreg::cpu

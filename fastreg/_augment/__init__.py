@@ -1,0 +1,5 @@
+"""Augmentation of a whole batch in one pass."""
+
+from fastreg._augment.module import Augment
+
+__all__ = ["Augment"]

@@ -1,0 +1,129 @@
+"""Drawing an augmentation's parameters. The distributions are torchvision's."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from fastreg._augment_params import COLUMN, NEUTRAL, AugmentParams
+
+Range = tuple[float, float]
+
+_ERASED_AREA = (0.02, 0.33)
+_ERASED_LOG_RATIO = (math.log(0.3), math.log(3.3))
+_ERASE_ATTEMPTS = 10
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Augment's arguments, checked and spelled out."""
+
+    crop: tuple[int, ...] | None
+    padding: tuple[int, ...]  # left, top, right, bottom
+    hflip: float
+    degrees: Range
+    translate: tuple[float, ...]
+    scale: Range
+    brightness: Range
+    contrast: Range
+    saturation: Range
+    hue: Range
+    noise: float
+    erase: float
+    cutout: int
+    mixup: float
+    cutmix: float
+
+    def output_size(self, height: int, width: int) -> tuple[int, ...]:
+        left, top, right, bottom = self.padding
+        size, padded = self.crop or (height, width), (height + top + bottom, width + left + right)
+        if size[0] > padded[0] or size[1] > padded[1]:
+            raise ValueError(
+                f"fastreg.Augment: crop {size} is larger than the padded image {padded}"
+            )
+        return size
+
+
+@lru_cache(maxsize=256)
+def constant(values: tuple[object, ...], device: torch.device) -> Tensor:
+    """Cached, since a copy to a GPU would wait for it."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+@lru_cache(maxsize=256)
+def _uniform_columns(
+    s: Settings, height: int, width: int, device: torch.device
+) -> tuple[Tensor, ...]:
+    """Most columns are `low + span * u`, some of them rounded down. Returns low, span and which."""
+    out_height, out_width = s.output_size(height, width)
+    left, top, right, bottom = s.padding
+    reach_x, reach_y = s.translate[0] * out_width, s.translate[1] * out_height
+    ranges = {
+        COLUMN["top"]: (-top, height + bottom - out_height + 1, True),
+        COLUMN["left"]: (-left, width + right - out_width + 1, True),
+        COLUMN["flip"]: (s.hflip, s.hflip + 1, True),
+        COLUMN["angle"]: (*s.degrees, False),
+        COLUMN["translate"]: (0.5 - reach_x, 0.5 + reach_x, True),
+        COLUMN["translate"] + 1: (0.5 - reach_y, 0.5 + reach_y, True),
+        COLUMN["noise"]: (s.noise, s.noise, False),
+    }
+    for name in "scale", "brightness", "contrast", "saturation", "hue":
+        ranges[COLUMN[name]] = (*getattr(s, name), False)
+    columns = [ranges.get(k, (value, value, False)) for k, value in enumerate(NEUTRAL)]
+    # The last row is the largest whole number below the range's end, which rounding could reach.
+    rows = [(low, high - low, whole, math.ceil(high) - 1) for low, high, whole in columns]
+    low, span, whole, most = constant(tuple(zip(*rows, strict=True)), device)
+    return low, span, whole.bool(), most
+
+
+def centred(
+    s: Settings, count: int, height: int, width: int, device: torch.device
+) -> AugmentParams:
+    """Only the crop of torchvision's `center_crop`."""
+    row = list(NEUTRAL)
+    for name, size, crop in zip(
+        ("top", "left"), (height, width), s.output_size(height, width), strict=True
+    ):
+        row[COLUMN[name]] = round((size - crop) / 2) if crop <= size else -((crop - size) // 2)
+    key = torch.zeros(2, dtype=torch.int64, device=device)
+    return AugmentParams(constant(tuple(row), device).repeat(count, 1), key)
+
+
+def draw(s: Settings, count: int, height: int, width: int, device: torch.device) -> AugmentParams:
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(*shape, dtype=torch.float32, device=device)
+
+    low, span, whole, most = _uniform_columns(s, height, width, device)
+    table = torch.addcmul(low, uniform(count, len(NEUTRAL)), span)
+    table = torch.where(whole, table.floor().clamp_(max=most), table)
+    params = AugmentParams(table, torch.randint(2**62, (2,), device=device))
+    if not (s.erase or s.cutout or s.mixup or s.cutmix):
+        return params
+
+    size = constant(s.output_size(height, width), device)
+    if s.erase:
+        u = uniform(3, count, _ERASE_ATTEMPTS)
+        area = size.prod() * (_ERASED_AREA[0] + (_ERASED_AREA[1] - _ERASED_AREA[0]) * u[0])
+        ratio = (_ERASED_LOG_RATIO[0] + (_ERASED_LOG_RATIO[1] - _ERASED_LOG_RATIO[0]) * u[1]).exp()
+        sides = torch.stack([area * ratio, area / ratio], 2).sqrt().round()
+        found, first = (sides < size).all(2).max(1)
+        sides = sides.take_along_dim(first[:, None, None], 1).squeeze(1)
+        sides *= (found & (u[2, :, 0] < s.erase))[:, None]
+        corner = (u[2, :, 1:3] * (size - sides + 1)).floor()
+        params.erase.copy_(torch.cat([corner, corner + sides], 1))
+    if s.cutout:
+        corner = (uniform(count, 2) * size).floor() - s.cutout // 2
+        params.cutout.copy_(torch.cat([corner, corner + s.cutout], 1))
+    if s.mixup or s.cutmix:
+        # With both, each image gets one of them.
+        cuts = uniform(count, 1) < (0.5 if s.mixup and s.cutmix else float(bool(s.cutmix)))
+        alpha = torch.where(cuts, s.cutmix, s.mixup).double().expand(count, 2)
+        share = torch._sample_dirichlet(alpha)[:, :1].float()
+        params.mixup.copy_(share.masked_fill(cuts, 1).squeeze(1))
+        centre = (uniform(count, 2) * size).floor()
+        reach = (0.5 * (1 - share).sqrt() * size).floor() * cuts
+        params.cutmix.copy_(torch.cat([centre - reach, centre + reach], 1))
+    return params

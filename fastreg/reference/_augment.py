@@ -1,0 +1,96 @@
+"""Augmentation in plain PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastreg._augment_params import AugmentParams
+
+
+def augment(
+    images: Tensor, table: Tensor, noise_key: Tensor, normal: Tensor, size: Sequence[int],
+    dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    """Apply `AugmentParams(table, noise_key)`. `normal` is each channel's mean over its std."""
+    p = AugmentParams(table, noise_key)
+    x = images / 255 if images.dtype == torch.uint8 else images.float()
+    rows = torch.arange(size[0], device=x.device).view(1, -1, 1)
+    columns = torch.arange(size[1], device=x.device).view(1, 1, -1)
+    x = _colour(_geometry(x.float(), p, rows, columns), p)
+
+    sigma = _each(p.noise)
+    if sigma.any():
+        generator = torch.Generator(x.device).manual_seed(int(noise_key[0]))
+        noise = torch.randn(x.shape, generator=generator, device=x.device)
+        x = torch.where(sigma != 0, (x + sigma * noise).clamp(0, 1), x)
+
+    def inside(box: Tensor) -> Tensor:
+        top, left, bottom, right = (side.view(-1, 1, 1) for side in box.unbind(1))
+        return ((rows >= top) & (rows < bottom) & (columns >= left) & (columns < right))[:, None]
+
+    mean, std = normal[:, :, None, None]
+    x = ((x - mean) / std).masked_fill(inside(p.erase) | inside(p.cutout), 0)
+    share, other = _each(p.mixup), x.roll(1, 0)
+    x = torch.where(inside(p.cutmix), other, torch.where(share != 1, other.lerp(x, share), x))
+    interleaved = images.size(1) == 3 and images.stride(1) == 1 and not images.is_contiguous()
+    form = torch.channels_last if interleaved else torch.contiguous_format
+    return x.to(dtype).contiguous(memory_format=form)
+
+
+def _each(values: Tensor) -> Tensor:
+    return values.view(-1, 1, 1, 1)
+
+
+def _geometry(x: Tensor, p: AugmentParams, rows: Tensor, columns: Tensor) -> Tensor:
+    """Crop, flip, and sample bilinearly through the inverse of the affine map."""
+    height, width = rows.numel(), columns.numel()
+    top, left, flip, angle, scale, shift_x, shift_y = (
+        values.view(-1, 1, 1)
+        for values in (p.top, p.left, p.flip, p.angle.deg2rad(), p.scale, *p.translate.unbind(1))
+    )
+    dx, dy = columns - (width - 1) / 2 - shift_x, rows - (height - 1) / 2 - shift_y
+    cos, sin = angle.cos() / scale, angle.sin() / scale
+    u, v = cos * dx + sin * dy + (width - 1) / 2, cos * dy - sin * dx + (height - 1) / 2
+
+    def tap(row: Tensor, column: Tensor) -> Tensor:
+        weight = (1 - (v - row).abs()) * (1 - (u - column).abs())
+        valid = (row >= 0) & (row < height) & (column >= 0) & (column < width) & (weight > 0)
+        row, column = (
+            row + top.floor(),
+            left.floor() + torch.where(flip != 0, width - 1 - column, column),
+        )
+        valid &= (row >= 0) & (row < x.size(2)) & (column >= 0) & (column < x.size(3))
+        index = (row.long() * x.size(3) + column.long()).where(valid, 0).flatten(1)
+        taken = x.flatten(2).take_along_dim(index[:, None], 2).unflatten(2, (height, width))
+        return (taken * weight[:, None]).where(valid[:, None], 0)
+
+    row, column = v.floor(), u.floor()
+    return tap(row, column) + tap(row, column + 1) + tap(row + 1, column) + tap(row + 1, column + 1)
+
+
+def _grey(x: Tensor) -> Tensor:
+    return x if x.size(1) == 1 else 0.2989 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
+
+
+def _blend(x: Tensor, other: Tensor | float, factor: Tensor) -> Tensor:
+    factor = _each(factor)
+    return torch.where(factor != 1, (x * factor + other * (1 - factor)).clamp(0, 1), x)
+
+
+def _colour(x: Tensor, p: AugmentParams) -> Tensor:
+    x = _blend(x, 0, p.brightness)
+    if x.size(1) in (1, 3):
+        x = _blend(x, _grey(x).mean((1, 2, 3), keepdim=True), p.contrast)
+    if x.size(1) != 3:
+        return x
+    x = _blend(x, _grey(x), p.saturation)
+    r, g, b = x.split(1, 1)
+    most = x.amax(1, keepdim=True)
+    chroma = most - x.amin(1, keepdim=True)
+    safe = chroma.where(chroma > 0, 1)
+    sixths = torch.where(
+        r == most, (g - b) / safe, torch.where(g == most, 2 + (b - r) / safe, 4 + (r - g) / safe)
+    )
+    k = torch.cat([sixths + 6 * _each(p.hue) + n for n in (5, 3, 1)], 1).remainder(6)
+    return torch.where(_each(p.hue) != 0, most - chroma * k.minimum(4 - k).clamp(0, 1), x)
