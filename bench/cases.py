@@ -62,3 +62,13 @@ def race_sgd(race, weights, extras):
     peers = {"eager": step(False), "fused": step(False, fused=True)}
     family = "SGD + L1 + max-norm" if extras else "SGD"
     race(family, step(True), peers, 5 * sum(w.nbytes for w in weights))
+
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+TRAINING_RECIPE = {
+    "padding": 4,
+    "hflip": 0.5,
+    "brightness": 0.4,
+    "contrast": 0.4,
+    "saturation": 0.4,
+}

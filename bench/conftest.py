@@ -20,8 +20,9 @@ def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="with --gpu: tiny, and on the CPU")
 
 
-def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if (item.path.stem == "test_gpu") == config.option.gpu]
+def pytest_ignore_collect(collection_path, config):
+    name = collection_path.stem
+    return (name.startswith("test_") and (name == "test_gpu") != config.option.gpu) or None
 
 
 def on_gpu(config):

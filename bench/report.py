@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # Beside fastreg's default: a copy of the same bytes, stock PyTorch, and fastreg's other back ends.
-COLUMNS = ["copy", "eager", "compile", "fused", "grid", "triton"]
+COLUMNS = ["copy", "eager", "compile", "fused", "torchvision", "kornia", "grid", "triton"]
 
 
 @dataclass

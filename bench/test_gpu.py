@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from bench.cases import (
+    MEAN,
     MODELS,
+    STD,
+    TRAINING_RECIPE,
     batch_norm,
     cases,
     dtypes,
@@ -14,7 +17,7 @@ from bench.cases import (
     regularizers,
     weights_of,
 )
-from fastreg import _workloads
+from fastreg import Augment, _workloads
 
 DROPOUT = {"bert": (64, 512, 768), "gpt": (32, 1024, 4096), "attention": (32, 12, 1024, 1024)}
 SMALLER = {"mlp": (128, 256), "medium": (8, 128, 1024), "cached": (16, 512, 768)}
@@ -70,3 +73,12 @@ def test_host_time(race_op, make, name):
     x = make((4, 16, 4, 4), "nchw", torch.float32)
     op = _workloads.dropout(x) if name == "dropout" else batch_norm(name, x)
     race_op("host time", op, host=True)
+
+
+def test_augment(race, make):
+    """The peer does no augmentation: it only casts and normalises."""
+    images = make((64, 3, 224, 224), "nchw", torch.uint8).random_()
+    ours = Augment(**TRAINING_RECIPE, mean=MEAN, std=STD)
+    mean, std = (torch.tensor(v, device=images.device).view(3, 1, 1) * 255 for v in (MEAN, STD))
+    peers = {"eager": lambda: (images - mean).div_(std)}
+    race("crop + flip + jitter", lambda: ours(images), peers, 5 * images.numel())

@@ -98,10 +98,6 @@ def augment_kernel(images: Tensor) -> Any:
     if extension is None or (images.requires_grad and torch.is_grad_enabled()):
         return None
     # A subclass that only marks a tensor, as torchvision's Image does, is served.
-    if (
-        images._python_dispatch
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
+    if torch._C._dispatch_isTensorSubclassLike(images) or torch._C._is_tracing():
         return None
     return extension.augment if images.is_cpu or (images.is_cuda and _has_gpu_augment()) else None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, distributed
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 FileName = str | os.PathLike[str]
@@ -107,20 +108,23 @@ class EarlyStopping:
             self._keep(weights)
         self.history, self.best_epoch = list(history), best_epoch
 
-    def plot(self, path: FileName | None = None) -> "Figure":
+    def plot(self, path: FileName | None = None, *, axes: "Axes | None" = None) -> "Figure":
         """Draw the curves, with the best epoch and the gap there. Needs the `plot` extra."""
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
 
         if not self.history:
             raise RuntimeError("fastreg.EarlyStopping: there is nothing to plot before step()")
-        figure = Figure(figsize=(6.4, 4), layout="constrained")
-        axes = figure.subplots()
+        if axes is None:
+            axes = Figure(figsize=(6.4, 4), layout="constrained").subplots()
+        figure = axes.get_figure(root=True)
+        assert figure
+        style = ".-" if len(self.history) <= 60 else "-"
         axes.plot(
-            range(1, len(self.history) + 1), [v for v, _ in self.history], ".-", label="validation"
+            range(1, len(self.history) + 1), [v for v, _ in self.history], style, label="validation"
         )
         if trained := [(k, t) for k, (_, t) in enumerate(self.history, 1) if t is not None]:
-            axes.plot(*zip(*trained, strict=True), ".-", label="training")
+            axes.plot(*zip(*trained, strict=True), style, label="training")
         if self.best_epoch is not None:
             best, train = self.history[self.best_epoch - 1]
             label = f"best: {best:.4g} at epoch {self.best_epoch}"

@@ -54,7 +54,7 @@ def emulator_variable(name):
 
 @functools.cache
 def hasten_interpreter():
-    """Triton patches its whole language again at each call of a helper, which is most of its time."""
+    """Triton patches its language again at each call of a helper, which takes most of its time."""
     from triton.runtime import interpreter
 
     first_call, seen = interpreter.InterpretedFunction.__call__, set()
@@ -96,3 +96,15 @@ def using(name):
                 "cpu", emulator_library() if kind == "emulator" else cpu_library(kind)
             )
         yield
+
+
+def triton_keys_in_memory():
+    """Hands the Triton kernels each key as a graph or torch.compile does on a GPU: by address."""
+    from fastreg import _triton
+
+    real = _triton.Epilogue
+
+    def moved(key, stored_key, **fields):
+        return real(key=(0, 0), stored_key=torch.tensor(key), **fields)
+
+    return mock.patch.object(_triton, "Epilogue", moved)

@@ -27,6 +27,7 @@ FIXTURES = {
     "one_backend": lambda names: [name for name in names if name != "reference"][:1],
     "cpu_kernels": lambda names: [name for name in names if name in backends.CPU],
     "gpu": lambda names: [name for name in names if name in backends.GPU],
+    "interpreter": lambda names: [name for name in names if name == "interpreter"],
     "emulator": lambda names: [name for name in names if name.startswith("emulator")],
 }
 

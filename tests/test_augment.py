@@ -9,12 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from support import DTYPES, assert_close, forms, in_form, unchanged
-from torchvision.transforms import v2
-from torchvision.transforms.v2 import functional
 
 from fastreg import Augment
 
 pytestmark = pytest.mark.usefixtures("backend")
+
+
+def torchvision():
+    """The test extra leaves it out: pip would change a user's torch to match it."""
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    return v2, v2.functional
+
 
 STEPS = {
     "padding": (3, 1, 0, 2),
@@ -44,7 +49,7 @@ def box(sides):
 
 
 def by_torchvision(images, p, size, mean, std):
-    prepared = []
+    (v2, functional), prepared = torchvision(), []
     for k, image in enumerate(functional.to_dtype(images, torch.float64, scale=True)):
         x = functional.pad(image, 50)
         x = functional.crop(x, int(p.top[k]) + 50, int(p.left[k]) + 50, *size)
@@ -123,7 +128,7 @@ def test_eval_mode_only_crops_and_normalises(crop):
     augment = Augment(crop=crop, **STEPS, noise=0.1, num_classes=3, mean=0.5, std=0.25).eval()
     with unchanged():
         batch, soft = augment(images, labels)
-    assert_close(batch, (functional.center_crop(images, crop).double() / 255 - 0.5) * 4)
+    assert_close(batch, (torchvision()[1].center_crop(images, crop).double() / 255 - 0.5) * 4)
     assert torch.equal(soft, torch.eye(3)[labels])
 
 
@@ -182,6 +187,7 @@ def test_labels_pass_through_when_nothing_is_mixed():
 
 
 def test_the_draws_have_torchvisions_distributions():
+    v2, _ = torchvision()
     count, image = 2000, torch.empty(3, 20, 30, device="cpu")
     geometry = {"degrees": 30, "translate": (0.2, 0.1), "scale": (0.5, 2)}
     colours = {"brightness": 1.5, "contrast": (0.2, 0.4), "saturation": 0.3, "hue": 0.2}

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from backends import triton_keys_in_memory
 from scipy import stats
 from support import all_dtypes, in_form
 
@@ -78,6 +79,12 @@ def test_kernels_draw_the_oracles_bits(count, p, dtype, threads):
         threads(thread_count)
         x = in_form(torch.ones(count, dtype=dtype), form)
         assert torch.equal(kernel_bits(x, seed, stream, p), expected)
+
+
+def test_triton_reads_a_key_from_memory(interpreter):
+    with triton_keys_in_memory():
+        bits = kernel_bits(torch.ones(999), 2**63 + 5, 2**40 + 1, 0.3)
+    assert torch.equal(bits, expected_bits(2**63 + 5, 2**40 + 1, 999, 0.3))
 
 
 @pytest.mark.usefixtures("backend")

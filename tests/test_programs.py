@@ -69,3 +69,29 @@ def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": "docs"})
+
+
+def test_convnet_learns_the_digits():
+    result = python(ROOT / "examples/convnet.py")
+    assert float(re.search(r"accuracy ([\d.]+)%", result.stdout)[1]) > 95, result.stderr
+
+
+def test_overfitting_shows_all_three_regimes(tmp_path):
+    result = python(ROOT / "examples/overfitting.py", "--sets", 2, cwd=tmp_path)
+    underfit, overfit, regularised = map(float, re.findall(r"loss ([\d.]+)", result.stdout))
+    assert regularised < min(underfit, overfit), result.stderr
+    assert (tmp_path / "overfitting.png").exists()
+
+
+def test_dropout_paper_reports_its_choice(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    paper = importlib.import_module("dropout_paper")
+    load = paper.load
+    monkeypatch.setattr(paper, "load", lambda _: load(None))
+    monkeypatch.setattr(torch, "set_flush_denormal", lambda _: None)
+    monkeypatch.setattr(sys, "argv", ["", "--data=.", "--epochs=1", "--rows", "dropout + max-norm"])
+    paper.main()
+    *tried, ours, stock = capsys.readouterr().out.splitlines()
+    best = min(tried, key=lambda line: float(line.split()[-1][:-1]))
+    assert best.split("}")[0].strip() in ours
+    assert "stock PyTorch: test error" in stock

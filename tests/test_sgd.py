@@ -280,8 +280,9 @@ def test_a_subclass_runs_hooks_once_and_the_profiler_sees_a_step():
         assert calls == [1]
 
 
-def test_sparse_complex_and_many_parameters():
-    params = [parameter(torch.randn(k % 5)) for k in range(5000)]
+@pytest.mark.parametrize("count", [20, pytest.param(5000, marks=pytest.mark.large)])
+def test_sparse_complex_and_many_parameters(count):
+    params = [parameter(torch.randn(k % 5)) for k in range(count)]
     params += [parameter(torch.randn(4, 3, dtype=torch.complex64)), parameter(torch.randn(6, 2))]
     params[-1].grad = (params[-1].grad * (torch.arange(6) % 2)[:, None]).to_sparse(1)
     twins = [twin(param) for param in params]

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from backends import triton_keys_in_memory
 from triton.backends.compiler import GPUTarget
 
 import fastreg
@@ -93,7 +94,8 @@ main = list(compiled.values())
 train(9, 24, 12, 0.25)
 train(33, 1000, 16, 0.5)
 recompiled = list(compiled.values())[len(main) :]
-corners()
+with triton_keys_in_memory():
+    corners()
 defined = [
     f"{module.__name__.split('.')[-1]}.{name}"
     for module in (augment, batch_norm, dropout, sgd)

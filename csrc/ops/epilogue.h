@@ -107,10 +107,10 @@ struct Epilogue {
     if (!mask.draw) return mask;
     TORCH_CHECK(key.defined(), check.op, ": p > 0 needs a key");
     Check{check.op, key.is_cpu() ? key : check.x}.exactly("key", key, {2}, at::kLong);
-    if (key.device() == check.x.device()) {
-      mask.stored_key = readable<Key>(key);
-    } else {
+    if (key.is_cpu()) {
       mask.key = *readable<Key>(key);
+    } else {
+      mask.stored_key = readable<Key>(key);
     }
     return mask;
   }

@@ -17,10 +17,10 @@ SgdGroup to_group(py::handle o) {
   const auto [lr, momentum, dampening, weight_decay, l1, max_norm, nesterov, maximize, decoupled,
               proximal, kahan] = o.cast<std::tuple<py::object, double, double, double, double,
                                                    double, bool, bool, bool, bool, bool>>();
-  Tensor stored = THPVariable_Check(lr.ptr()) ? THPVariable_Unpack(lr.ptr()) : Tensor();
-  if (stored.defined() && stored.is_cpu()) stored.reset();  // reading it here waits for nothing
-  return {{stored.defined() ? 0 : lr.cast<double>(), momentum, dampening, weight_decay, l1,
-           max_norm, nesterov, maximize, decoupled, proximal},
+  const Tensor stored = THPVariable_Check(lr.ptr()) ? THPVariable_Unpack(lr.ptr()) : Tensor();
+  const bool on_host = !stored.defined() || stored.is_cpu();  // else reading it here would wait
+  return {{on_host ? lr.cast<double>() : 0, momentum, dampening, weight_decay, l1, max_norm,
+           nesterov, maximize, decoupled, proximal},
           stored,
           kahan};
 }

@@ -107,8 +107,12 @@ void launch(std::span<SgdParameter* const> parameters, const MaybeTensor& grad_s
   staged.reserve(parameters.size()), tensors.reserve(parameters.size());
   const SgdGroup* previous = nullptr;
   for (SgdParameter* p : parameters) {
-    if (std::exchange(previous, p->group) != p->group)
-      p->group->options.stored_lr = on_device(p->group->lr);
+    if (std::exchange(previous, p->group) != p->group) {
+      const Tensor& lr = p->group->lr;
+      const bool kernel_reads =
+          lr.defined() && (!lr.is_cpu() || (device.is_cpu() && lr.scalar_type() == at::kFloat));
+      p->group->options.stored_lr = kernel_reads ? on_device(lr) : nullptr;
+    }
     staged.emplace_back(*p);
     if (p->param.numel()) tensors.push_back(staged.back().describe(has(grad_scale)));
   }

@@ -7,7 +7,7 @@ namespace fastreg::ops {
 
 struct SgdGroup {
   SgdOptions options;
-  Tensor lr;  // if defined, it is read on the device, in place of options.lr
+  Tensor lr;  // if it is a tensor. options.lr has its value only if that is on the CPU
   bool kahan;
 };
 

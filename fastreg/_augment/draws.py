@@ -71,7 +71,8 @@ def _uniform_columns(
         COLUMN["noise"]: (s.noise, s.noise, False),
     }
     for name in "scale", "brightness", "contrast", "saturation", "hue":
-        ranges[COLUMN[name]] = (*getattr(s, name), False)
+        least, greatest = getattr(s, name)
+        ranges[COLUMN[name]] = (least, greatest, False)
     columns = [ranges.get(k, (value, value, False)) for k, value in enumerate(NEUTRAL)]
     # The last row is the largest whole number below the range's end, which rounding could reach.
     rows = [(low, high - low, whole, math.ceil(high) - 1) for low, high, whole in columns]

@@ -32,7 +32,8 @@ def _offsets(
 
 @triton.jit
 def _tap(
-    source: tl.tuple, draw: tl.tensor, image: tl.tensor, first: tl.tensor, y: tl.tensor, x: tl.tensor,
+    source: tl.tuple, draw: tl.tensor, image: tl.tensor, first: tl.tensor,
+    y: tl.tensor, x: tl.tensor,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Four channels of the cropped and flipped image at whole coordinates. Outside it is zero."""
@@ -78,7 +79,8 @@ def _blend(p: tl.tuple, other: tl.tensor, factor: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _brightened(
-    source: tl.tuple, draw: tl.tensor, image: tl.tensor, first: tl.tensor, y: tl.tensor, x: tl.tensor,
+    source: tl.tuple, draw: tl.tensor, image: tl.tensor, first: tl.tensor,
+    y: tl.tensor, x: tl.tensor,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Every step that comes before contrast."""

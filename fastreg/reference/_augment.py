@@ -63,7 +63,7 @@ def _geometry(x: Tensor, p: AugmentParams, rows: Tensor, columns: Tensor) -> Ten
         valid &= (row >= 0) & (row < x.size(2)) & (column >= 0) & (column < x.size(3))
         index = (row.long() * x.size(3) + column.long()).where(valid, 0).flatten(1)
         taken = x.flatten(2).take_along_dim(index[:, None], 2).unflatten(2, (height, width))
-        return (taken * weight[:, None]).where(valid[:, None], 0)
+        return torch.where(valid[:, None], taken * weight[:, None], 0)
 
     row, column = v.floor(), u.floor()
     return tap(row, column) + tap(row, column + 1) + tap(row + 1, column) + tap(row + 1, column + 1)
