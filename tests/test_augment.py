@@ -112,7 +112,7 @@ def test_the_layout_is_kept():
     assert Augment(hflip=0.5, erase=1)(images[:0]).shape == (0, 3, 8, 8)
 
 
-@pytest.mark.parametrize("name", [*STEPS.keys() - {"hflip", "padding"}, "noise"])
+@pytest.mark.parametrize("name", [*list(STEPS)[2:], "noise"])
 def test_each_image_has_its_own_draw(name):
     images = random_images((1, 3, 32, 32)).repeat(16, 1, 1, 1)
     if name in ("mixup", "cutmix"):

@@ -208,6 +208,13 @@ def test_apply_mask_follows_the_logical_element(form, p):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], mask.to_bool().double() / (1 - p))
 
 
+def test_a_mask_made_by_hand_applies_without_scaling():
+    x, kept = leaf(torch.randn(7, 9)), torch.rand(7, 9) < 0.5
+    y = fastreg.apply_mask(x, fastreg.Mask.from_bool(kept, (1, 0), 0.0))
+    assert torch.equal(y, x * kept)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], kept.float())
+
+
 def test_apply_mask_refuses_what_does_not_fit():
     x = torch.ones(4, 6)
     _, mask = fastreg.dropout_with_mask(x)

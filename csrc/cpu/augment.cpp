@@ -77,27 +77,26 @@ void adjust_colours(const Augment& a, const Draw& d, const Picture& picture) {
 
 // A pixel's counter gives four channels their noise, by two Box-Muller transforms.
 void add_noise(const Augment& a, int64_t image, const Picture& picture) {
-  using Aten = at::vec::Vectorized<float>;
   const int64_t pixels = a.height * a.width;
   const V sigma = splat<V>(a.draws[image].noise);
   const auto uniform = [](Vec<uint32_t> word) FASTREG_LAMBDA {  // in (0, 1)
-    const V u = (__builtin_convertvector(Vec<int32_t>(word >> 9), V) + 0.5f) * 0x1p-23f;
-    return Aten::loadu(&u);
+    return (__builtin_convertvector(Vec<int32_t>(word >> 9), V) + 0.5f) * 0x1p-23f;
   };
   for (int64_t first = 0; first < a.channels; first += 4) {
     const Key key{a.noise_key->seed, a.noise_key->stream + first / 4};
     for_each_pixel(pixels, [&](int64_t i) FASTREG_LAMBDA {
       const auto [random] = random_words<1>(key, image * pixels + i);
-      const auto add = [&](int64_t c, Aten noise) FASTREG_LAMBDA {
-        V z;
-        noise.store(&z);
+      const auto add = [&](int64_t c, V z) FASTREG_LAMBDA {
         store(picture[c] + i, unit(madd(z, sigma, load(picture[c] + i))));
       };
       for (int64_t c = first; c < std::min(first + 4, a.channels); c += 2) {
-        const Aten radius = (uniform(random.w[c - first]).log() * Aten(-2)).sqrt();
-        const Aten angle = uniform(random.w[c - first + 1]) * Aten(6.28318531f);
-        add(c, radius * angle.cos());
-        if (c + 1 < a.channels) add(c + 1, radius * angle.sin());
+        const V radius = Math<V>::through_aten(uniform(random.w[c - first]), [](auto u) {
+          return (u.log() * decltype(u)(-2)).sqrt();
+        });
+        const V angle = uniform(random.w[c - first + 1]) * 6.28318531f;
+        add(c, radius * Math<V>::through_aten(angle, [](auto v) { return v.cos(); }));
+        if (c + 1 < a.channels)
+          add(c + 1, radius * Math<V>::through_aten(angle, [](auto v) { return v.sin(); }));
       }
     });
   }

@@ -146,9 +146,8 @@ struct VectorMath {
     return through_aten(x, [](Aten v) { return v.erf(); });
   }
 
- private:
+  // f(x) on at::vec's type, which in the baseline build can be wider than V.
   using Aten = at::vec::Vectorized<S>;
-
   template <class F>
   static FASTREG_INLINE V through_aten(V x, F f) {
     f(Aten::loadu(&x, kLanes<S>)).store(&x, kLanes<S>);

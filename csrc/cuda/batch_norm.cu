@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor<T>)
         FASTREG_EACH_LANE(l) z[l] = madd(z[l] - mean[l], scale[l], shift[l]);
         epilogue.through_path(s, z);
         if (a.residual) z += in.residual.widen();
-        epilogue.forward(s, z);
+        epilogue.forward(s, epilogue.drawn_bits(s), z);
         store<T>(a.y.data, s, z);
       });
 }

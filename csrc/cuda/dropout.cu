@@ -56,17 +56,19 @@ __global__ void __launch_bounds__(kThreads)
   struct Fetched {
     Stored<X> x;
     Stored<Y> residual;
+    uint32_t kept;  // drawn while the loads are under way
   };
   const bool adds = !kPlain && a.residual;
   walk_flat<kBatch<X>>(
       a.numel,
       [&](Span s) {
-        return Fetched{fetch<X>(a.x.data, s), adds ? fetch<Y>(a.residual.data, s) : Stored<Y>{}};
+        return Fetched{fetch<X>(a.x.data, s), adds ? fetch<Y>(a.residual.data, s) : Stored<Y>{},
+                       kPlain || a.mask.draw ? epilogue.draw(s.i >> 3) : 0xff};
       },
       [&](Span s, const Fetched& in) {
         auto v = in.x.widen();
         if constexpr (!kPlain) add_bias(a.bias, a.bias_size, s, v);
-        epilogue.template forward<kPlain>(s, v);
+        epilogue.template forward<kPlain>(s, in.kept, v);
         if constexpr (!kPlain) epilogue.through_path(s, v);
         if (adds) v += in.residual.widen();
         store<Y>(a.y.data, s, v);

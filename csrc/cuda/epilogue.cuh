@@ -25,9 +25,24 @@ struct Epilogue {
         threshold(a.mask.p),
         scale(keep_scale(a.mask.p)) {}
 
+  // The keep bits of the eight elements of one byte of the mask.
+  FASTREG_DEVICE uint32_t draw(uint64_t byte) const {
+    const Key key = mask.current_key();
+    Words<uint64_t> c[1] = {mask_counter(key, byte)};
+    philox(c, key.seed);
+    Words<uint32_t> random;
+    FASTREG_UNROLL
+    for (int k = 0; k < 4; ++k) random.w[k] = c[0].w[k];
+    return keep_bits(random, threshold);
+  }
+
+  FASTREG_DEVICE uint32_t drawn_bits(Span s) const {
+    return mask.draw ? gather_bits(s, [&](int64_t byte) { return draw(byte); }) : 0xff;
+  }
+
   // z = mask * activation(z), writing the mask. kPlain: there is a draw and no activation.
   template <bool kPlain = false>
-  FASTREG_DEVICE void forward(Span s, Lanes<A>& z) const {
+  FASTREG_DEVICE void forward(Span s, uint32_t kept, Lanes<A>& z) const {
     uint32_t closed = 0;
     if constexpr (!kPlain) {
       with_activation<A>(activation, [&](auto f) {
@@ -38,11 +53,7 @@ struct Epilogue {
         }
       });
     }
-    uint32_t kept = 0xff;
-    if (kPlain || mask.draw) {
-      kept = gather_bits(s, [&](int64_t byte) { return draw(byte); });
-      drop(kept, z);
-    }
+    if (kPlain || mask.draw) drop(kept, z);
     if (kPlain || mask.bits) put(s, kept & ~closed & ((1u << s.n) - 1));
   }
 
@@ -82,16 +93,6 @@ struct Epilogue {
   // A multiplication and not a selection, so that a dropped NaN or Inf shows.
   FASTREG_DEVICE void drop(uint32_t bits, Lanes<A>& v) const {
     FASTREG_EACH_LANE(l) v[l] *= bits >> l & 1 ? scale : 0;
-  }
-
-  FASTREG_DEVICE uint32_t draw(uint64_t byte) const {
-    const Key key = mask.current_key();
-    Words<uint64_t> c[1] = {mask_counter(key, byte)};
-    philox(c, key.seed);
-    const auto [w] = c[0];
-    return keep_bits(
-        Words<uint32_t>{{uint32_t(w[0]), uint32_t(w[1]), uint32_t(w[2]), uint32_t(w[3])}},
-        threshold);
   }
 
   // A span that does not start on a byte may reach into the next.

@@ -5,7 +5,7 @@
 namespace fastreg::ops {
 namespace augment_op {
 
-// `normal` is each channel's mean over its standard deviation.
+// `normal` has two rows: each channel's mean, and its standard deviation.
 Tensor forward(const Tensor& images, const Tensor& table, const Tensor& noise_key,
                const Tensor& normal, at::IntArrayRef size, at::ScalarType dtype) {
   const Check check{"fastreg.Augment", images};

@@ -26,6 +26,8 @@ at::ScalarType kernel_input_type(at::ScalarType x, at::ScalarType y) {
   return is_16_bit(x) && y == at::kFloat ? x : y;
 }
 
+bool has_mask(const Epilogue& e) { return e.p > 0 || e.parsed_activation().is_gate(); }
+
 // Writes into `y` if that is defined.
 std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
                                        const MaybeTensor& residual, const Draws& draws,
@@ -36,7 +38,7 @@ std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
   const Activation activation = e.parsed_activation();
   const at::ScalarType type = result_type(x, bias, residual);
   if (!y.defined()) y = layout.empty(type);
-  const Tensor bits = Epilogue::empty_mask(x, e.p > 0 || activation.is_gate());
+  const Tensor bits = Epilogue::empty_mask(x, has_mask(e));
   if (x.is_meta() || x.numel() == 0) return {y, bits};
 
   const Tensor dense_x = layout.arrange(x, kernel_input_type(x.scalar_type(), type));
@@ -118,18 +120,22 @@ struct Result {
   Epilogue e;
 };
 
+MaybeTensor if_used(const Tensor& mask, const Epilogue& e) {
+  return has_mask(e) ? maybe(mask) : std::nullopt;
+}
+
 // Attaches the history to a result that is already computed.
 struct Dropout : torch::autograd::Function<Dropout> {
   static Tensor forward(AutogradContext* ctx, const Tensor& x, const MaybeTensor& bias,
                         const MaybeTensor& residual, Result result) {
     const Activation activation = result.e.parsed_activation();
     const bool recompute = activation.kind && !activation.is_gate();
-    const bool masked = result.e.p > 0 || activation.is_gate();
+
     if (!recompute) result.e.activation = "none";
     result.e.save(ctx, x.scalar_type(),
                   has(bias) ? c10::IValue(bias->scalar_type()) : c10::IValue(), has(residual));
     ctx->save_for_backward({recompute ? x : Tensor(), recompute && has(bias) ? *bias : Tensor(),
-                            masked ? *result.mask : Tensor(), result.path.value_or(Tensor())});
+                            result.mask.value_or(Tensor()), result.path.value_or(Tensor())});
     return result.y;
   }
 
@@ -166,7 +172,7 @@ Result compute(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& resi
   auto [y, mask] = call_kernel(forward_op(), x, bias, residual, draws.key, draws.path,
                                FASTREG_EPILOGUE_FIELDS(e.));
   if (needs_grad(maybe(x), bias, residual)) {
-    y = Dropout::apply(x, bias, residual, Result{y, mask, draws.path, e});
+    y = Dropout::apply(x, bias, residual, Result{y, if_used(mask, e), draws.path, e});
   }
   return {y, mask, draws.path, e};
 }
@@ -202,7 +208,8 @@ Tensor dropout_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& res
   // What mark_dirty does, which compiled autograd rejects. A view renews its history when it sees
   // a new version, so the version must change after the old history has been read.
   const Tensor tracked =
-      history ? Dropout::apply(x, bias, residual, Result{y, mask, draws.path, e}) : Tensor();
+      history ? Dropout::apply(x, bias, residual, Result{y, if_used(mask, e), draws.path, e})
+              : Tensor();
   torch::autograd::increment_version(x);
   if (history) {
     torch::autograd::impl::rebase_history(x, torch::autograd::impl::gradient_edge(tracked));
@@ -223,8 +230,8 @@ Tensor apply_mask(const Tensor& x, const Tensor& mask, at::IntArrayRef dim_order
   const Epilogue e = mask_only(dim_order, p);
   const MaybeTensor none;
   const Tensor y =
-      std::get<0>(call_kernel(backward_op(), x, none, none, p > 0 ? mask : none, none,
-                              x.scalar_type(), std::nullopt, FASTREG_EPILOGUE_FIELDS(e.)));
+      std::get<0>(call_kernel(backward_op(), x, none, none, mask, none, x.scalar_type(),
+                              std::nullopt, FASTREG_EPILOGUE_FIELDS(e.)));
   return needs_grad(maybe(x)) ? Dropout::apply(x, none, none, Result{y, mask, none, e}) : y;
 }
 

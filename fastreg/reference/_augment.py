@@ -12,7 +12,7 @@ def augment(
     images: Tensor, table: Tensor, noise_key: Tensor, normal: Tensor, size: Sequence[int],
     dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    """Apply `AugmentParams(table, noise_key)`. `normal` is each channel's mean over its std."""
+    """Apply `AugmentParams(table, noise_key)`. `normal` is a row of means and one of stds."""
     p = AugmentParams(table, noise_key)
     x = images / 255 if images.dtype == torch.uint8 else images.float()
     rows = torch.arange(size[0], device=x.device).view(1, -1, 1)
