@@ -11,6 +11,8 @@ import torch
 from hypothesis import strategies as st
 from torch import nn
 
+import fastreg
+
 ROOT = Path(__file__).parents[1]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 all_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
@@ -126,6 +128,8 @@ def saved_bytes(run, ignore=()):
 
 
 def python(*arguments, cwd=None, **env):
+    """Runs Python with the fastreg that is under test."""
+    env = {"PYTHONPATH": Path(fastreg.__file__).parents[1]} | env
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,

@@ -48,9 +48,12 @@ FASTREG_DEVICE void add_bias(Array bias, int64_t size, Span s, Lanes<A>& z) {
   });
 }
 
-// kPlain: nothing is fused, and the kernel needs few enough registers to fill a multiprocessor.
+// With nothing fused a kernel needs few registers. Left to choose for itself, the compiler spills.
+template <class X, bool kPlain>
+constexpr int kBlocksPerProcessor = kPlain && sizeof(X) < 8 ? 6 : 3;
+
 template <class X, class Y, bool kPlain>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, (kBlocksPerProcessor<X, kPlain>))
     dropout_forward_kernel(const __grid_constant__ DropoutForward a,
                            const __grid_constant__ Epilogue<Arithmetic<X>> epilogue) {
   struct Fetched {
@@ -109,7 +112,7 @@ struct Backward {
 };
 
 template <class X, class Y, bool kPlain>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, (kBlocksPerProcessor<X, kPlain>))
     dropout_backward_kernel(const __grid_constant__ DropoutBackward a,
                             const __grid_constant__ Epilogue<Arithmetic<X>> epilogue) {
   const Backward<X, Y, kPlain> pass{a, epilogue};
