@@ -50,7 +50,7 @@ FASTREG_DEVICE void add_bias(Array bias, int64_t size, Span s, Lanes<A>& z) {
 
 // With nothing fused a kernel needs few registers. Left to choose for itself, the compiler spills.
 template <class X, bool kPlain>
-constexpr int kBlocksPerProcessor = kPlain && sizeof(X) < 8 ? 6 : 3;
+constexpr int kBlocksPerProcessor = kPlain && sizeof(X) < 8 ? 4 : 3;
 
 template <class X, class Y, bool kPlain>
 __global__ void __launch_bounds__(kThreads, (kBlocksPerProcessor<X, kPlain>))
