@@ -21,6 +21,9 @@ template <class V>
 struct Math {
   using Scalar = V;
   static FASTREG_INLINE V fma(V a, V b, V c) { return std::fma(a, b, c); }
+  // Both give b if either is NaN.
+  static FASTREG_INLINE V larger(V a, V b) { return a > b ? a : b; }
+  static FASTREG_INLINE V smaller(V a, V b) { return a < b ? a : b; }
   static FASTREG_INLINE V exp(V x) { return std::exp(x); }
   static FASTREG_INLINE V erf(V x) { return std::erf(x); }
 
@@ -49,8 +52,7 @@ FASTREG_INLINE V madd(V a, V b, V c) {
 
 template <class V>
 FASTREG_INLINE V clamp(V x, V low, V high) {  // NaN passes through
-  x = low > x ? low : x;
-  return high < x ? high : x;
+  return Math<V>::smaller(high, Math<V>::larger(low, x));
 }
 
 enum class DType { Float32, Float64, BFloat16, Float16 };

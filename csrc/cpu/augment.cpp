@@ -27,8 +27,9 @@ FASTREG_INLINE float mean_of(int64_t pixels, F grey) {
   for (int64_t start = 0; start < pixels; start += 64 * W) {
     V sum{};
     for_each_vector<float>(start, std::min(start + 64 * W, pixels),
-                           [&](int64_t i, int n)
-                               FASTREG_LAMBDA { sum += first_lanes(n, grey(i), V{}); });
+                           [&](int64_t i, int n) FASTREG_LAMBDA {
+                             sum += n == W ? grey(i) : first_lanes(n, grey(i), V{});
+                           });
     total += widen_sum(sum);
   }
   return sum_lanes(total) / pixels;
@@ -36,31 +37,30 @@ FASTREG_INLINE float mean_of(int64_t pixels, F grey) {
 
 void adjust_rgb(const Draw d, const Picture& picture, int64_t pixels) {
   float *const r = picture[0], *const g = picture[1], *const b = picture[2];
-  const auto brightened = [=](int64_t i) FASTREG_LAMBDA {
-    const Rgb<V> x{load(r + i), load(g + i), load(b + i)};
-    return d.brightness != 1 ? x.blended(V{}, d.brightness) : x;
+  const auto get = [=](int64_t i)
+                       FASTREG_LAMBDA { return Rgb<V>{load(r + i), load(g + i), load(b + i)}; };
+  const auto set = [=](int64_t i, Rgb<V> x)
+                       FASTREG_LAMBDA { store(r + i, x.r), store(g + i, x.g), store(b + i, x.b); };
+  const auto brighten = [=](int64_t i) FASTREG_LAMBDA {
+    Rgb<V> x = get(i);
+    if (d.brightness != 1)
+      set(i, x = {unit(x.r * d.brightness), unit(x.g * d.brightness), unit(x.b * d.brightness)});
+    return x.grey();
   };
-  const float mean =
-      d.contrast != 1
-          ? mean_of(pixels, [=](int64_t i) FASTREG_LAMBDA { return brightened(i).grey(); })
-          : 0;
+  const float mean = d.brightness != 1 || d.contrast != 1 ? mean_of(pixels, brighten) : 0;
+  if (d.contrast == 1 && d.saturation == 1 && d.hue == 0) return;
   const float sixths = 6 * (d.hue - std::floor(d.hue));
   for_each_pixel(pixels, [=](int64_t i) FASTREG_LAMBDA {
-    Rgb<V> x = brightened(i);
+    Rgb<V> x = get(i);
     if (d.contrast != 1) x = x.blended(splat<V>(mean), d.contrast);
     if (d.saturation != 1) x = x.blended(x.grey(), d.saturation);
-    if (d.hue != 0) x = x.rotated(sixths);
-    store(r + i, x.r), store(g + i, x.g), store(b + i, x.b);
+    set(i, d.hue != 0 ? x.rotated(sixths) : x);
   });
 }
 
 void adjust_colours(const Augment& a, const Draw& d, const Picture& picture) {
   const int64_t pixels = a.height * a.width;
-  if (a.channels == 3) {
-    if (d.brightness != 1 || d.contrast != 1 || d.saturation != 1 || d.hue != 0)
-      adjust_rgb(d, picture, pixels);
-    return;
-  }
+  if (a.channels == 3) return adjust_rgb(d, picture, pixels);
   const auto blend_plane = [=](float* x, float other, float factor) {
     for_each_pixel(pixels, [=](int64_t i) FASTREG_LAMBDA {
       store(x + i, blend(load(x + i), splat<V>(other), factor));
@@ -94,9 +94,11 @@ void add_noise(const Augment& a, int64_t image, const Picture& picture) {
           return (u.log() * decltype(u)(-2)).sqrt();
         });
         const V angle = uniform(random.w[c - first + 1]) * 6.28318531f;
-        add(c, radius * Math<V>::through_aten(angle, [](auto v) { return v.cos(); }));
-        if (c + 1 < a.channels)
-          add(c + 1, radius * Math<V>::through_aten(angle, [](auto v) { return v.sin(); }));
+        const V cos = Math<V>::through_aten(angle, [](auto v) { return v.cos(); });
+        add(c, radius * cos);
+        if (c + 1 == a.channels) break;
+        const V sin = Math<V>::through_aten((1 - cos) * (1 + cos), [](auto v) { return v.sqrt(); });
+        add(c + 1, radius * (angle < 3.14159265f ? sin : -sin));
       }
     });
   }

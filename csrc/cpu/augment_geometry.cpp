@@ -9,11 +9,12 @@ namespace {
 using V = Vec<float>;
 constexpr int W = kLanes<float>;
 
-// A whole vector is quicker than part of one, so this stops only at the end of the batch.
-template <class T>
+// A whole vector is quicker than part of one, so this stops only at the end of the batch, and
+// looks for that only if kNearEnd.
+template <bool kNearEnd, class T>
 FASTREG_INLINE V load_pixels(const T* batch, int64_t i, int64_t size) {
-  const int count = std::clamp<int64_t>(size - i, 0, W);
-  const T* const from = batch + std::min(i, size);
+  const int count = kNearEnd ? std::clamp<int64_t>(size - i, 0, W) : W;
+  const T* const from = batch + (kNearEnd ? std::min(i, size) : i);
   if constexpr (std::is_same_v<T, uint8_t>) {
     Vec<uint8_t, W> bytes{};
     if (count == W) [[likely]] {
@@ -37,7 +38,7 @@ FASTREG_INLINE V load_pixels(const T* batch, int64_t i, int64_t size) {
   }
 }
 
-template <class T, bool kInterleaved>
+template <class T, bool kInterleaved, bool kNearEnd>
 void crop(const Augment& a, int64_t image, const Picture& to) {
   const Draw& draw = a.draws[image];
   const int64_t width = a.width, plane = a.source_height * a.source_width;
@@ -52,35 +53,45 @@ void crop(const Augment& a, int64_t image, const Picture& to) {
 
   const T* const source = static_cast<const T*>(a.images.data) + image * a.channels * plane;
   const int64_t left_in_batch = (a.count - image) * a.channels * plane;
+  if (x1 <= x0) return;
   const bool flip = draw.flip != 0;
-  for (int64_t c = 0; c < (kInterleaved ? 1 : a.channels); ++c) {
-    float* const planes[3] = {to[c], to[kInterleaved ? 1 : c], to[kInterleaved ? 2 : c]};
+  const int64_t source_width = a.source_width, direction = flip ? -1 : 1,
+                last = x0 + (x1 - x0 - 1) / W * W;
+  const Flags<V> last_lanes = lane_numbers<Flags<V>>() < static_cast<int32_t>(x1 - last);
+  constexpr int kStep = kInterleaved ? 3 : 1;
+  for (int64_t c = 0; c < a.channels; c += kStep) {
+    float* const planes[3] = {to[c], to[c + kStep / 2], to[c + kStep - 1]};
     // A row's last vector spills zeros into padding, or into the row that is written next.
-    for (int64_t k = y0; k < y1; ++k) {
-      const int64_t y = flip ? y0 + y1 - 1 - k : k, start = (y + top) * a.source_width + left;
-      for (int64_t x = x0; x < x1; x += W) {
+    for (int64_t rows = y1 - y0, y = flip ? y1 - 1 : y0; rows > 0; --rows, y += direction) {
+      int64_t from = c * plane + ((y + top) * source_width + left + x0) * kStep;
+      int64_t at = y * width + (flip ? width - x0 - W : x0);
+      const auto copy = [&](bool is_last) FASTREG_LAMBDA {
+        const auto part = [&](int j) FASTREG_LAMBDA {
+          return load_pixels<kNearEnd>(source, from + j * W, left_in_batch);
+        };
         const auto put = [&](int channel, V v) FASTREG_LAMBDA {
-          if (x1 - x < W) v = first_lanes(x1 - x, v, V{});
-          if (!flip) return store(planes[channel] + y * width + x, v);
-          store(planes[channel] + (y + 1) * width - x - W, pick<W - 1, -1>(v, v));
+          if (is_last) v = last_lanes ? v : V{};
+          store(planes[channel] + at, flip ? pick<W - 1, -1>(v, v) : v);
         };
         if constexpr (kInterleaved) {
-          const auto part = [&](int j) FASTREG_LAMBDA {
-            return load_pixels(source, (start + x) * 3 + j * W, left_in_batch);
-          };
           const auto [r, g, b] = deinterleave(part(0), part(1), part(2));
           put(0, r), put(1, g), put(2, b);
         } else {
-          put(0, load_pixels(source, c * plane + start + x, left_in_batch));
+          put(0, part(0));
         }
-      }
+      };
+      for (int64_t x = x0; x < last; x += W, from += kStep * W, at += direction * W) copy(false);
+      copy(true);
     }
   }
 }
 
 template <class T>
 void crop(const Augment& a, int64_t image, const Picture& to) {
-  (a.interleaved ? crop<T, true> : crop<T, false>)(a, image, to);
+  const bool near_end =
+      (a.count - image - 1) * a.channels * a.source_height * a.source_width < 3 * W;
+  if (near_end) return (a.interleaved ? crop<T, true, true> : crop<T, false, true>)(a, image, to);
+  (a.interleaved ? crop<T, true, false> : crop<T, false, false>)(a, image, to);
 }
 
 }  // namespace

@@ -139,6 +139,14 @@ struct VectorMath {
     return a * b + c;
 #endif
   }
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  // One instruction each, which GCC does not find when one side is a constant.
+  static FASTREG_INLINE V larger(V a, V b) { return at::vec::clamp_min(Aten(b), Aten(a)); }
+  static FASTREG_INLINE V smaller(V a, V b) { return at::vec::clamp_max(Aten(b), Aten(a)); }
+#else
+  static FASTREG_INLINE V larger(V a, V b) { return a > b ? a : b; }
+  static FASTREG_INLINE V smaller(V a, V b) { return a < b ? a : b; }
+#endif
   static FASTREG_INLINE V exp(V x) {
     return through_aten(x, [](Aten v) { return v.exp(); });
   }
