@@ -60,6 +60,11 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+def _is_exporting() -> bool:
+    # Dynamo in torch 2.11 takes is_exporting() to be always true. Newer releases have no flag.
+    return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
+
+
 def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     """The namespace of native ops for these tensors, or None if the reference must run.
 
@@ -76,7 +81,7 @@ def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return None
     compiling = torch.compiler.is_compiling()
-    if torch.compiler.is_exporting() if compiling else torch._C._is_tracing():
+    if _is_exporting() if compiling else torch._C._is_tracing():
         return None
     if not (x.is_cpu or (x.is_cuda and has_gpu_kernels())):
         return None
