@@ -17,12 +17,18 @@ SLICE = 0.02  # seconds that each contender runs in a round
 def pytest_addoption(parser):
     parser.addoption("--no-compile", action="store_true", help="leave torch.compile out")
     parser.addoption("--gpu", action="store_true", help="run the GPU benchmarks instead")
+    parser.addoption("--models", action="store_true", help="time whole training steps instead")
+    parser.addoption("--sweep", type=int, metavar="SEED", help="time cases drawn from a seed")
+    parser.addoption("--cases", type=int, default=300, help="how many --sweep draws")
     parser.addoption("--rehearse", action="store_true", help="with --gpu: tiny, and on the CPU")
 
 
 def pytest_ignore_collect(collection_path, config):
-    name = collection_path.stem
-    return (name.startswith("test_") and (name == "test_gpu") != config.option.gpu) or None
+    name, option = collection_path.stem, config.option
+    only = "test_models" if option.models else "test_sweep" if option.sweep is not None else None
+    only = only or ("test_gpu" if option.gpu else None)
+    wanted = name == only if only else name not in ("test_models", "test_sweep", "test_gpu")
+    return (name.startswith("test_") and not wanted) or None
 
 
 def on_gpu(config):
@@ -67,7 +73,7 @@ def race(benchmark, variants, pytestconfig):
     """
     device = "cuda" if on_gpu(pytestconfig) else "cpu"
 
-    def run(family, ours, peers, floor_bytes=0, host=False):
+    def run(family, ours, peers, floor_bytes=0, host=False, rounds=ROUNDS, length=SLICE):
         calls = dict(peers)
         if floor_bytes:
             source = torch.ones(floor_bytes // 2, dtype=torch.uint8, device=device)
@@ -79,8 +85,9 @@ def race(benchmark, variants, pytestconfig):
         def prepare(name):
             variants.get(name, lambda: None)()
             if name not in repeats:
-                repeats[name] = repeats_for(calls[name], SLICE / (4 if host else 1), clock)
-            seconds(calls[name], 1, device)  # each starts with its own data in the caches
+                repeats[name] = repeats_for(calls[name], length / (4 if host else 1), clock)
+            if not times[name] or times[name][-1] < 0.2:
+                seconds(calls[name], 1, device)  # each starts with its own data in the caches
 
         def measure(name):
             times[name].append(seconds(calls[name], repeats[name], clock))
@@ -92,7 +99,7 @@ def race(benchmark, variants, pytestconfig):
                     measure(name)
 
         benchmark.group = family
-        benchmark.pedantic(partial(measure, "ours"), setup=take_turns, rounds=ROUNDS)
+        benchmark.pedantic(partial(measure, "ours"), setup=take_turns, rounds=rounds)
         benchmark.extra_info.update(
             bytes=floor_bytes,
             stock=list(peers),

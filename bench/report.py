@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 # Beside fastreg's default: a copy of the same bytes, stock PyTorch, and fastreg's other back ends.
@@ -15,6 +15,8 @@ class Row:
     bytes: int
     stock: list[str]
     seconds: dict[str, list[float]]  # each contender's quartiles
+    # Each contender's bytes: held for the backward pass, and at the peak.
+    memory: dict[str, list[int]] = field(default_factory=dict)
 
     def ratio(self, name: str) -> float:
         return self.seconds[name][1] / self.seconds["ours"][1]
@@ -53,6 +55,8 @@ def table(hardware: str, families: dict[str, list[Row]]) -> str:
         ["Family", "Case", "us", "Spread", "GB/s", *columns],
         [[family, *row.cells(columns)] for family, rows in families.items() for row in rows],
     )
+    if any(row.memory for rows in families.values() for row in rows):
+        lines += ["", *memory_table([row for rows in families.values() for row in rows])]
     lines += [""]
     lines += markdown(
         ["Against the fastest stock way", "Cases", "Geometric mean", "Worst", "Best"],
@@ -63,6 +67,15 @@ def table(hardware: str, families: dict[str, list[Row]]) -> str:
         ],
     )
     return "\n".join(lines)
+
+
+def memory_table(rows: list[Row]) -> list[str]:
+    names = list(rows[0].memory)
+    columns = [(kind, k, name) for k, kind in enumerate(["Held", "Peak"]) for name in names]
+    return markdown(
+        ["MB", *(f"{kind}, {name}" for kind, _, name in columns)],
+        [[r.case, *(f"{r.memory[name][k] / 1e6:.0f}" for _, k, name in columns)] for r in rows],
+    )
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> list[str]:

@@ -6,6 +6,7 @@ from fastreg._augment_params import AugmentParams
 from fastreg._batch_norm import batch_norm
 from fastreg._dropout import apply_mask, drop_path, dropout, dropout_with_mask
 from fastreg._early_stopping import EarlyStopping
+from fastreg._explain import Explanation, explain
 from fastreg._mask import Mask
 
 __version__ = "0.1.0"
@@ -14,12 +15,14 @@ __all__ = [
     "Augment",
     "AugmentParams",
     "EarlyStopping",
+    "Explanation",
     "Mask",
     "apply_mask",
     "batch_norm",
     "drop_path",
     "dropout",
     "dropout_with_mask",
+    "explain",
     "nn",
     "optim",
     "reference",

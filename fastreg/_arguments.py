@@ -62,22 +62,22 @@ def dropout_options(
     parsed = parse_activation("dropout", activation)
     if inplace and parsed[0] != "none":
         raise ValueError("fastreg.dropout: inplace=True cannot be combined with an activation")
-    if inplace and p > 0 and x.layout is torch.strided and not x.is_nested and _is_expanded(x):
+    if inplace and p > 0 and x.layout is torch.strided and not x.is_nested and is_expanded(x):
         raise RuntimeError("fastreg.dropout: inplace=True cannot write to an expanded tensor")
     return p, parsed
 
 
 def batch_norm_options(
     activation: ActivationLike, dropout: float, drop_path: float, training: bool
-) -> tuple[Activation, float, float]:
+) -> tuple[str, float, float, float]:
     return (
-        parse_activation("batch_norm", activation),
+        *parse_activation("batch_norm", activation),
         probability("batch_norm", "dropout", dropout, training),
         probability("batch_norm", "drop_path", drop_path, training),
     )
 
 
-def _is_expanded(x: Tensor) -> bool:
+def is_expanded(x: Tensor) -> bool:
     if x.is_contiguous():
         return False
     return any(x.stride(dim) == 0 and x.size(dim) > 1 for dim in range(x.dim()))
@@ -100,3 +100,14 @@ def dense_order(x: Tensor) -> tuple[int, ...]:
             if strides[order[outer]] < strides[order[inner]]:
                 order[outer], order[inner] = order[inner], order[outer]
     return tuple(order)
+
+
+def biased_order(x: Tensor) -> tuple[int, ...]:
+    """As `dense_order`, but the kernels take a bias along the innermost dimension only."""
+    order = dense_order(x)
+    return order if not order or order[-1] == len(order) - 1 else tuple(range(len(order)))
+
+
+def is_exporting() -> bool:
+    # Dynamo in torch 2.11 takes is_exporting() to be always true. Newer releases have no flag.
+    return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fastreg import _build, _gpu, _higher_order
+from fastreg._arguments import is_exporting
 
 FORCED = os.environ.get("FASTREG_BACKEND", "")
 INTERPRETED = FORCED == "triton" and _gpu.interprets()
@@ -60,9 +61,11 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def _is_exporting() -> bool:
-    # Dynamo in torch 2.11 takes is_exporting() to be always true. Newer releases have no flag.
-    return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
+def serves(x: Tensor) -> bool:
+    """Whether there are kernels for x's dtype, layout and device."""
+    if extension is None or x.dtype not in FLOATS or x.layout is not torch.strided or x.is_nested:
+        return False
+    return x.is_cpu or (x.is_cuda and has_gpu_kernels())
 
 
 def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
@@ -71,9 +74,7 @@ def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     The reference takes what no kernel covers (other devices, sparse, nested, complex, subclasses)
     and what a C++ autograd function cannot serve (torch.func, forward-mode AD, export, tracing).
     """
-    if extension is None or type(x) not in _PLAIN or x.dtype not in FLOATS:
-        return None
-    if x.layout is not torch.strided or x.is_nested:
+    if type(x) not in _PLAIN:
         return None
     for other in others:
         if other is not None and type(other) not in _PLAIN:
@@ -81,9 +82,9 @@ def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return None
     compiling = torch.compiler.is_compiling()
-    if _is_exporting() if compiling else torch._C._is_tracing():
+    if is_exporting() if compiling else torch._C._is_tracing():
         return None
-    if not (x.is_cpu or (x.is_cuda and has_gpu_kernels())):
+    if not serves(x):
         return None
     return torch.ops.fastreg if compiling else extension
 

@@ -1,14 +1,13 @@
 """BatchNorm with its epilogue."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 from torch import Generator, Tensor
 
-from fastreg import _backend
-from fastreg._arguments import (
-    Activation,
-    ActivationLike,
-    batch_norm_options,
-    dense_order,
-)
+from fastreg import _backend, _fx
+from fastreg._arguments import ActivationLike, batch_norm_options, dense_order
 from fastreg.reference import _batch_norm as reference
 
 
@@ -43,7 +42,7 @@ def batch_norm(
     options = batch_norm_options(activation, dropout, drop_path, training)
     return fused(
         x, running_mean, running_var, None, weight, bias, residual,
-        training, momentum, eps, *options, True, generator,
+        training, momentum, eps, None, *options, True, generator, "", 1,
     )  # fmt: skip
 
 
@@ -58,21 +57,20 @@ def fused(
     training: bool,
     momentum: float | None,
     eps: float,
-    activation: Activation,
-    p: float,
-    path_p: float,
-    scale_by_keep: bool,
-    generator: Generator | None,
+    dim_order: Sequence[int] | None,
+    *rest: Any,
 ) -> Tensor:
-    """The general form, for modules: it counts `batches`, and drops whatever `training` is."""
+    """The general form, with the arguments of `torch.ops.fastreg.batch_norm`.
+
+    It counts `batches`, and drops whatever `training` is. With no `dim_order`, the result has x's.
+    """
     kernels = _backend.kernels_for(x, running_mean, running_var, weight, bias, residual)
-    if kernels is None:
-        return reference.fused(
-            x, running_mean, running_var, batches, weight, bias, residual,
-            training, momentum, eps, activation, p, path_p, scale_by_keep, generator,
-        )  # fmt: skip
-    y: Tensor = kernels.batch_norm(
+    if kernels is not None:
+        run, dim_order = kernels.batch_norm, dim_order or dense_order(x)
+    else:
+        run = partial(_fx.record, fused) if _fx.is_traced(x) else reference.fused
+    y: Tensor = run(
         x, running_mean, running_var, batches, weight, bias, residual,
-        training, momentum, eps, dense_order(x), *activation, p, path_p, scale_by_keep, generator,
+        training, momentum, eps, dim_order, *rest,
     )  # fmt: skip
     return y

@@ -1,11 +1,31 @@
 """Dropout and drop path."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
 import torch
 from torch import Generator, Tensor
 
-from fastreg import _backend, reference
-from fastreg._arguments import ActivationLike, dense_order, dropout_options, probability
+from fastreg import _backend, _fx
+from fastreg._arguments import (
+    ActivationLike,
+    biased_order,
+    dense_order,
+    dropout_options,
+    probability,
+)
 from fastreg._mask import Mask, check_mask
+from fastreg.reference import _dropout as reference
+
+_Result = TypeVar("_Result")
+
+
+def _otherwise(function: Callable[..., _Result], x: Tensor) -> Callable[..., _Result]:
+    """What stands in for `function` when no kernel takes `x`."""
+    return (
+        partial(_fx.record, function) if _fx.is_traced(x) else getattr(reference, function.__name__)
+    )
 
 
 def dropout(
@@ -33,16 +53,14 @@ def dropout(
     """
     kernels = _backend.kernels_for(x, bias, residual)
     if kernels is None:
-        return reference.dropout(
+        return _otherwise(dropout, x)(
             x, p, training, inplace,
             bias=bias, activation=activation, residual=residual, generator=generator,
         )  # fmt: skip
     p, (name, slope) = dropout_options(x, p, training, inplace, activation)
     if p == 0 and bias is None and residual is None and name == "none":
         return x
-    order = dense_order(x)
-    if bias is not None and order and order[-1] != len(order) - 1:
-        order = tuple(range(len(order)))  # kernels take the bias along the innermost dimension
+    order = dense_order(x) if bias is None else biased_order(x)
     arguments = (x, bias, residual, order, name, slope, p, 0.0, True, generator)
     direct = inplace and not torch.compiler.is_compiling()
     y: Tensor = kernels.dropout_(*arguments) if direct else kernels.dropout(*arguments)
@@ -55,7 +73,7 @@ def dropout_with_mask(
     """Apply dropout, and also return its mask for `apply_mask`."""
     kernels = _backend.kernels_for(x)
     if kernels is None or p == 0:
-        return reference.dropout_with_mask(x, p, generator=generator)
+        return _otherwise(dropout_with_mask, x)(x, p, generator=generator)
     p = probability("dropout_with_mask", "p", p)
     order = dense_order(x)
     y, bits = kernels.dropout_with_mask(x, order, p, generator)
@@ -66,7 +84,7 @@ def apply_mask(x: Tensor, mask: Mask) -> Tensor:
     """Drop and scale `x` as the dropout that made `mask` did. `x` may have any layout."""
     kernels = _backend.kernels_for(x)
     if kernels is None:
-        return reference.apply_mask(x, mask)
+        return _otherwise(apply_mask, x)(x, mask)
     check_mask(x, mask)
     y: Tensor = kernels.apply_mask(x, mask.bits, mask.dim_order, mask.p)
     return y
@@ -87,7 +105,7 @@ def drop_path(
     """
     kernels = _backend.kernels_for(x, residual)
     if kernels is None:
-        return reference.drop_path(
+        return _otherwise(drop_path, x)(
             x, p, training, scale_by_keep=scale_by_keep, residual=residual, generator=generator
         )
     p = probability("drop_path", "p", p, training)
@@ -96,4 +114,11 @@ def drop_path(
     y: Tensor = kernels.dropout(
         x, None, residual, dense_order(x), "none", 0.0, 0.0, p, scale_by_keep, generator
     )
+    return y
+
+
+def fused(x: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any) -> Tensor:
+    """The general form, with the arguments of `torch.ops.fastreg.dropout`."""
+    kernels = _backend.kernels_for(x, bias, residual)
+    y: Tensor = (kernels.dropout if kernels else reference.fused)(x, bias, residual, *rest)
     return y

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fastreg._arguments import Activation
 from fastreg._mask import Mask
-from fastreg.reference._batch_norm import affine, batch_moments
+from fastreg.reference._batch_norm import affine
 from fastreg.reference._epilogue import activate, along, scale_kept, widen
+from fastreg.reference._moments import batch_moments
 
 
 def register() -> None:
@@ -72,8 +73,10 @@ def _batch_norm(
     statistics: Tensor,
     mask: Tensor | None,
     path: Tensor | None,
+    _pooled: None,
     training: bool,
     eps: float,
+    group: str,
     wanted: Sequence[bool],
     dim_order: Sequence[int],
     activation: str,
@@ -89,8 +92,8 @@ def _batch_norm(
         x = x.view_as(x)
         weight, bias = (t if t is None else t.view_as(t) for t in (weight, bias))
         if training:
-            centred, _, variance = batch_moments(x.to(g.dtype))
-            invstd = torch.rsqrt(variance + eps)
+            centred, moments = batch_moments(x.to(g.dtype), group)
+            invstd = torch.rsqrt(moments.variance + eps)
         else:
             mean_high, mean_low, invstd = statistics
             centred = x.to(g.dtype) - along(mean_high, 1, x) - along(mean_low, 1, x)

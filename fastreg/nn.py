@@ -1,11 +1,16 @@
 """Modules. The drop-ins have torch's arguments, attributes and state_dict keys."""
 
+import copy
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.parametrize import is_parametrized
 
-from fastreg import _batch_norm, _dropout
+from fastreg import _batch_norm, _dropout, _fx
 from fastreg._arguments import (
     MODULE_BY_NAME,
     NO_ACTIVATION,
@@ -16,13 +21,23 @@ from fastreg._arguments import (
     probability,
 )
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "DropPath", "Dropout", "NormAct"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "DropPath",
+    "Dropout",
+    "NormAct",
+    "SyncBatchNorm",
+]
 
 
 class Dropout(torch.nn.Dropout):
     """`torch.nn.Dropout` on `fastreg.dropout`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if _fx.is_leaf(self, input):
+            return _fx.record_module(self, input)
         return _dropout.dropout(input, self.p, self.training, self.inplace)
 
 
@@ -35,6 +50,8 @@ class DropPath(torch.nn.Module):
         self.scale_by_keep = scale_by_keep
 
     def forward(self, input: Tensor) -> Tensor:
+        if _fx.is_leaf(self, input):
+            return _fx.record_module(self, input)
         return _dropout.drop_path(input, self.p, self.training, scale_by_keep=self.scale_by_keep)
 
     def extra_repr(self) -> str:
@@ -51,10 +68,13 @@ def _normalize(
     scale_by_keep: bool = True,
 ) -> Tensor:
     """Run `norm` with an epilogue, by torch's rules for which statistics it uses and updates."""
-    if not isinstance(x, torch.fx.Proxy):
+    if not _fx.is_traced(x):
         norm._check_input_dim(x)
+    elif _fx.is_leaf(norm, x):
+        return _fx.record_module(norm, x)
     mean = variance = batches = None
     training = norm.training
+    ranks = _ranks(norm.process_group) if training and isinstance(norm, _SYNCED) else _ALONE
     if not training or norm.track_running_stats:
         mean, variance = norm.running_mean, norm.running_var
         if training:
@@ -62,9 +82,23 @@ def _normalize(
         else:
             training = mean is None and variance is None
     return _batch_norm.fused(
-        x, mean, variance, batches, norm.weight, norm.bias, residual,
-        training, norm.momentum, norm.eps, activation, p, path_p, scale_by_keep, None,
+        x, mean, variance, batches, norm.weight, norm.bias, residual, training,
+        norm.momentum, norm.eps, None, *activation, p, path_p, scale_by_keep, None, *ranks,
     )  # fmt: skip
+
+
+_ALONE = ("", 1)
+
+
+def _ranks(group: Any) -> tuple[str, int]:
+    """A process group's name and size, as the op takes them."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return _ALONE
+    group = group or distributed.group.WORLD
+    size = distributed.get_world_size(group)
+    if size < 0:
+        raise ValueError("fastreg.nn.SyncBatchNorm: this rank is not in its process_group")
+    return (group.group_name, size) if size > 1 else _ALONE
 
 
 class BatchNorm1d(torch.nn.BatchNorm1d):
@@ -88,9 +122,95 @@ class BatchNorm3d(torch.nn.BatchNorm3d):
         return _normalize(self, input)
 
 
+class SyncBatchNorm(_BatchNorm):
+    """BatchNorm over the batches of all ranks, with `torch.nn.SyncBatchNorm`'s arguments.
+
+    It takes CPU tensors too, and so is no subclass of torch's, which DDP refuses on a CPU.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:
+            self.register_parameter("bias", None)
+        self.process_group = process_group
+
+    _check_input_dim = torch.nn.SyncBatchNorm._check_input_dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _normalize(self, input)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
+        """A copy shares the process group, which cannot be copied."""
+        memo[id(self.process_group)] = self.process_group
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(vars(self), memo))
+        return twin
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: torch.nn.Module, process_group: Any = None
+    ) -> torch.nn.Module:
+        """`module` with every BatchNorm synchronised, as torch's converter returns it.
+
+        Each keeps its parameters, buffers, hooks and mode, and its group unless another is given.
+        A subclass whose own `forward` would be lost is refused.
+        """
+        norms: dict[Any, torch.nn.Module] = {
+            norm: _synchronised(norm, cls, name, process_group)
+            for name, norm in module.named_modules()
+            if isinstance(norm, _BatchNorm)
+        }
+        for parent in list(module.modules()):
+            for name, child in parent._modules.items():
+                parent._modules[name] = norms.get(child, child)
+        return norms.get(module, module)
+
+
+class _SyncBatchNormAct(SyncBatchNorm):
+    """What timm's BatchNormAct2d converts to: it keeps that class's children and keys."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.act(self.drop(_normalize(self, input)))  # type: ignore[operator, no-any-return]
+
+
+def _synchronised(
+    norm: _BatchNorm, kind: type[SyncBatchNorm], name: str, group: Any
+) -> SyncBatchNorm:
+    old = type(norm)
+    if old is _SyncBatchNormAct or f"{old.__module__}.{old.__name__}" in _TIMM:
+        kind = _SyncBatchNormAct
+    elif all(old.forward is not known.forward for known in _NORMS) or is_parametrized(norm):
+        raise TypeError(
+            f"fastreg.nn.SyncBatchNorm cannot convert '{name}' without losing what its class, "
+            f"{old.__name__}, adds. Write a norm with an activation as fastreg.nn.NormAct"
+        )
+    elif isinstance(norm, LazyModuleMixin):
+        raise TypeError(
+            f"fastreg.nn.SyncBatchNorm cannot convert the lazy '{name}' until it has run"
+        )
+    new = kind.__new__(kind)
+    vars(new).update(vars(norm), process_group=group or getattr(norm, "process_group", None))
+    return new
+
+
+_TIMM = ("timm.layers.norm_act.BatchNormAct2d", "timm.layers.norm_act.SyncBatchNormAct")
+_SYNCED = (SyncBatchNorm, torch.nn.SyncBatchNorm)
 _NORMS = (
     *(BatchNorm1d, BatchNorm2d, BatchNorm3d),
     *(torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d),
+    *_SYNCED,
 )
 
 
@@ -140,6 +260,8 @@ class NormAct(torch.nn.Module):
         self.dropout = dropout
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if _fx.is_leaf(self, x):
+            return _fx.record_module(self, x, residual)
         norm, path, activation, dropout = self.norm, self.drop_path, self.activation, self.dropout
         known = known_activation(activation)
         if (
@@ -149,7 +271,7 @@ class NormAct(torch.nn.Module):
             and (dropout is None or type(dropout) in (Dropout, torch.nn.Dropout))
             and not (_is_watched(norm) or _is_watched(activation))
             and not (_is_watched(path) or _is_watched(dropout))
-            and not _module._has_any_global_hook()
+            and not (_module._has_any_global_hook() or _fx.is_traced(x))
         ):
             assert isinstance(norm, _BatchNorm)
             p = 0.0 if dropout is None else _rate("dropout", dropout)

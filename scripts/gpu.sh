@@ -4,7 +4,7 @@
 #   scripts/gpu.sh FOLDER [STAGE...]
 #
 # Each stage can run alone, and is stopped after eight minutes. All of them, in order:
-STAGES="build cuda triton sanitize huge bench bench-compile"
+STAGES="build cuda triton sanitize huge bench bench-compile models models-compile"
 #
 # FOLDER gets log.txt, and a table and a chart from each benchmark stage. The Python on PATH needs
 # torch and the packages of the test and bench extras. REHEARSE=1 runs every stage without a GPU,
@@ -52,6 +52,8 @@ stage() {
     huge) "${tests[@]}" -m slow --backends "$cuda" && "${tests[@]}" -m slow --backends "$triton" ;;
     bench) benchmark eager --no-compile ;;
     bench-compile) benchmark compile -k "(relu- or add-) and ((nhwc and bf16) or (f32 and not nhwc))" ;;
+    models) benchmark models --models --no-compile ;;
+    models-compile) benchmark models-compile --models -k "(resnet18 or mobilenet_v2) and nhwc or encoder" ;;
     *) echo "unknown stage $1; the stages are $STAGES" && return 2 ;;
   esac
 }

@@ -127,6 +127,56 @@ def saved_bytes(run, ignore=()):
     return sum(sizes)
 
 
+def per_channel(t):
+    return t.transpose(0, 1).flatten(1)
+
+
+def along_channels(values, x):
+    return values.view(-1, *[1] * (x.dim() - 2))
+
+
+def batch_norm_definition(x, running, weight, bias, training, momentum):
+    """BatchNorm from torch's pairwise sums. Its own op adds in order, and is off by many ulps."""
+    rows = per_channel(x).contiguous()
+    mean, variance = running
+    if training:
+        first = rows[:, 0].detach()
+        rows = rows - first[:, None]  # exact for a constant channel
+        mean = rows.mean(1)
+        variance = (rows - mean[:, None]).square().mean(1)
+        running[0].lerp_(first + mean.detach(), momentum)
+        running[1].lerp_(variance.detach() * rows.size(1) / (rows.size(1) - 1), momentum)
+    rows = (rows - mean[:, None]) / (variance[:, None] + 1e-5).sqrt()
+    rows = rows if weight is None else rows * weight[:, None]
+    rows = rows if bias is None else rows + bias[:, None]
+    return rows.view(x.transpose(0, 1).shape).transpose(0, 1)
+
+
+def split_batch_norm(parts, grads, weight=None, bias=None, running=(None,) * 3, activation="none"):
+    """SyncBatchNorm's kernel calls for each of `parts`, with the collectives done by hand.
+
+    Returns each part's output and gradients. The first part updates `running`.
+    """
+    ops, order = torch.ops.fastreg, list(fastreg._arguments.dense_order(parts[0]))
+    epilogue = (order, activation, 0.0, 0.0, 0.0, True)
+    states = [running, *[(None,) * 3] * (len(parts) - 1)]
+    pairs = list(zip(parts, states, strict=True))
+    rows = torch.cat([ops._batch_norm_moments(x, state[2], order) for x, state in pairs])
+    shared = (None, None, weight, bias, None, None, None, rows, None, 1e-5, *epilogue)
+    outputs = [ops._batch_norm_forward(x, *state, *shared) for x, state in pairs]
+
+    def backward(op, total):
+        options = (total, True, 1e-5, "", [True, True, True, False], *epilogue)
+        return [
+            op(grad, x, weight, bias, None, output[1], None, None, *options)
+            for grad, x, output in zip(grads, parts, outputs, strict=True)
+        ]
+
+    sums = backward(ops._batch_norm_sums, None)
+    last = backward(ops._batch_norm_backward, sum(own[0] for own in sums))
+    return [(y[0], g[0], *own[1:3]) for y, g, own in zip(outputs, last, sums, strict=True)]
+
+
 def python(*arguments, cwd=None, **env):
     """Runs Python with the fastreg that is under test."""
     env = {"PYTHONPATH": Path(fastreg.__file__).parents[1]} | env

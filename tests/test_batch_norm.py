@@ -8,14 +8,17 @@ from support import (
     ACTIVATIONS,
     DTYPES,
     all_dtypes,
+    along_channels,
     assert_close,
     away_from,
+    batch_norm_definition,
     exact,
     forms,
     generator,
     gradients,
     in_form,
     leaf,
+    per_channel,
     saved_bytes,
     unchanged,
 )
@@ -44,31 +47,6 @@ LAYOUTS = [((64, 8), "contiguous"), ((8, 8, 9, 9), "contiguous"), ((8, 8, 9, 9),
 all_layouts = pytest.mark.parametrize(("shape", "form"), LAYOUTS, ids=["2d", "nchw", "nhwc"])
 
 
-def per_channel(t):
-    return t.transpose(0, 1).flatten(1)
-
-
-def along_channels(values, x):
-    return values.view(-1, *[1] * (x.dim() - 2))
-
-
-def definition(x, running, weight, bias, training, momentum):
-    """BatchNorm from torch's pairwise sums. Its own op adds in order, and is off by many ulps."""
-    rows = per_channel(x).contiguous()
-    mean, variance = running
-    if training:
-        first = rows[:, 0].detach()
-        rows = rows - first[:, None]  # exact for a constant channel
-        mean = rows.mean(1)
-        variance = (rows - mean[:, None]).square().mean(1)
-        running[0].lerp_(first + mean.detach(), momentum)
-        running[1].lerp_(variance.detach() * rows.size(1) / (rows.size(1) - 1), momentum)
-    rows = (rows - mean[:, None]) / (variance[:, None] + 1e-5).sqrt()
-    rows = rows if weight is None else rows * weight[:, None]
-    rows = rows if bias is None else rows + bias[:, None]
-    return rows.view(x.transpose(0, 1).shape).transpose(0, 1)
-
-
 def check(shape, dtype, activation, layouts, *, training=True, residual=None, p=0, path_p=0,
           affine=(True, True), narrow=False):  # fmt: skip
     """Compares the output, the running statistics and all gradients with float64 PyTorch."""
@@ -90,7 +68,7 @@ def check(shape, dtype, activation, layouts, *, training=True, residual=None, p=
     path = fastreg.drop_path(torch.ones(shape[0]).double(), path_p, training, generator=draws)
     kept = fastreg.dropout_with_mask(x, p if training else 0, generator=draws)[1]
     gain = 1 / (1 - kept.p) / (1 - path_p)
-    z = definition(wide[0], wide_running, *wide[1:3], training, 0.3)
+    z = batch_norm_definition(wide[0], wide_running, *wide[1:3], training, 0.3)
     z = z * path.view(-1, *[1] * (len(shape) - 1)) + (0 if residual is None else wide[3])
     expected = function(z) * kept.to_bool() / (1 - kept.p)
 

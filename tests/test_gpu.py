@@ -117,3 +117,24 @@ def test_tensors_and_generators_on_another_device_are_refused():
         fastreg.dropout(torch.ones(3), bias=torch.ones(3, device="cpu"))
     with pytest.raises(RuntimeError, match="generator must be on"):
         fastreg.dropout(torch.ones(3), generator=torch.Generator("cpu"))
+
+
+def test_sync_batch_norm_on_nccl_never_waits(tmp_path):
+    """One rank is all that one GPU allows, so this names the group to the op itself."""
+    store = f"file://{tmp_path}/store"
+    torch.distributed.init_process_group("nccl", store, world_size=1, rank=0)
+    x, grad = leaf(torch.randn(64, 32, 9)), torch.randn(64, 32, 9)
+
+    def run(group):
+        options = (True, 0.1, 1e-5, None, "relu", 0.0, 0.0, 0.0, True, None, group, 1)
+        y = fastreg._batch_norm.fused(x, *[None] * 6, *options)
+        return y, torch.autograd.grad(y, x, grad)
+
+    try:
+        run(name := torch.distributed.group.WORLD.group_name)
+        torch.cuda.set_sync_debug_mode("error")
+        found = run(name)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(found, run(""))

@@ -1,4 +1,3 @@
-import copy
 import inspect
 import pickle
 
@@ -138,36 +137,3 @@ def test_norm_act_refuses_bad_children():
     block.dropout.p = 3
     with unchanged(*block.buffers()), pytest.raises(ValueError, match="got 3"):
         block(x)
-
-
-def model_and_input():
-    layers = [
-        fastreg.nn.BatchNorm2d(3),
-        nn.Conv2d(3, 4, 1),
-        NormAct(nn.BatchNorm2d(4), "gelu", 0.1),
-    ]
-    model = nn.Sequential(*layers, DropPath(0.1), fastreg.nn.Dropout())
-    x = torch.randn(5, 3, 4, 4) + 1
-    model(x)
-    return model.eval(), x
-
-
-def test_inference_mode_and_meta_device():
-    model, x = model_and_input()
-    expected = model(x)
-    with torch.inference_mode():
-        assert torch.equal(model(x), expected)
-        assert not fastreg.dropout(x + 1, inplace=True).all()
-    assert copy.deepcopy(model).train().to("meta")(x.to("meta")).shape == expected.shape
-
-
-def test_export_needs_no_fastreg():
-    model, x = model_and_input()
-    program = torch.export.export(model, (x,))
-    assert not any("fastreg" in str(node.target) for node in program.graph.nodes)
-    torch.testing.assert_close(program.module()(x), model(x))
-
-
-def test_fx_tracing():
-    model, x = model_and_input()
-    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))

@@ -26,11 +26,18 @@ def samples(dtype=torch.float32):
     dropout = {"x": x, "bias": inputs["bias"], "dim_order": [0, 1, 2], **drops}
     norm = inputs | order | drops
     backward = {"grad": grad, "mask": mask, "path": path}
+    rows = torch.rand(6, 5, dtype=torch.float64) + 2
+    saved = {"statistics": torch.rand(3, 5), "training": True, "eps": 1e-5, "wanted": [True] * 4}
+    norm_backward = norm | backward | saved | {"group": "", "pooled": None}
     return {
         "dropout": dropout | {"residual": other} | generator,
         "dropout_with_mask": {"x": x, "p": 0.3} | order | generator,
         "apply_mask": {"x": x, "mask": mask, "p": 0.3} | order,
-        "batch_norm": norm | running | rates | {"training": True} | generator,
+        "batch_norm": norm
+        | running
+        | rates
+        | {"training": True, "group": "", "ranks": 1}
+        | generator,
         "_augment": {
             "images": torch.rand(4, 3, 5, 5),
             "table": torch.randn(4, 25) * 2,
@@ -45,10 +52,10 @@ def samples(dtype=torch.float32):
         | running
         | rates
         | draws
-        | {"fixed_mean": None, "fixed_var": None},
-        "_batch_norm_backward": norm
-        | backward
-        | {"statistics": torch.rand(3, 5), "training": True, "eps": 1e-5, "wanted": [True] * 4},
+        | {"fixed_mean": None, "fixed_var": None, "pooled": rows},
+        "_batch_norm_moments": {"x": x, "batches": running["batches"]} | order,
+        "_batch_norm_backward": norm_backward | {"pooled": rows[:3]},
+        "_batch_norm_sums": norm_backward,
     }
 
 

@@ -76,6 +76,14 @@ def test_convnet_learns_the_digits():
     assert float(re.search(r"accuracy ([\d.]+)%", result.stdout)[1]) > 95, result.stderr
 
 
+def test_torchrun_example():
+    command = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += ["--nproc-per-node=2", ROOT / "examples/distributed.py"]
+    result = python(*command, GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode == 0, result.stderr
+    assert float(re.search(r"accuracy ([\d.]+)%", result.stdout)[1]) > 95
+
+
 def test_overfitting_shows_all_three_regimes(tmp_path):
     result = python(ROOT / "examples/overfitting.py", "--sets", 2, cwd=tmp_path)
     underfit, overfit, regularised = map(float, re.findall(r"loss ([\d.]+)", result.stdout))

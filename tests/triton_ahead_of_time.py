@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import torch
 import triton
 from backends import triton_keys_in_memory
+from support import split_batch_norm
 from triton.backends.compiler import GPUTarget
 
 import fastreg
@@ -86,6 +87,7 @@ def corners():
         optimizer = fastreg.optim.SGD([x], max_norm=1)
         optimizer.grad_scale, optimizer.found_inf = torch.ones(()), torch.zeros(())
         optimizer.step()
+    split_batch_norm([x.detach(), x.detach()], [x.detach(), x.detach()])
     fastreg.Augment(dtype=torch.bfloat16)(torch.ones(2, 5, 4, 4, dtype=torch.float16))
 
 

@@ -98,6 +98,17 @@ struct DropoutBackward {
   Array grad_bias;
 };
 
+// For a batch that is spread over ranks, each direction is two calls around a collective. A row is
+// [3, C]: a count and, forward, the mean and the biased variance, or, backward, the sums of g and
+// g * d.
+struct Pool {
+  // The first call sums over x into this row, and writes no array of x's size.
+  double* own = nullptr;
+  // The second takes no sums. Forward it gets every rank's row, and backward their total.
+  const double* all = nullptr;
+  int64_t ranks = 0;
+};
+
 // y = mask * activation(path * batch_norm(x) + residual)
 //
 // Arrays of x's size have x's dtype; arrays with one value a channel may have any.
@@ -113,12 +124,13 @@ struct BatchNorm {
   Activation activation;
   Mask mask;
   DropPath path;
+  Pool pool;
 };
 
 struct BatchNormForward : BatchNorm {
   Array running_mean;  // updated in training, else read
   Array running_var;
-  int64_t* batches;  // incremented, if present
+  int64_t* batches;  // if present, incremented by the call that sums over x
   bool cumulative;   // the momentum is 1 / batches, after the increment
   double momentum;
   double eps;

@@ -39,6 +39,37 @@ struct Moments {
   FASTREG_INLINE bool pivot_was_poor() const { return excess * excess > 16 * variance; }
 };
 
+// One channel's part of a row that ranks exchange; see Pool in backend.h.
+struct PoolEntry {
+  double count, first, second;
+
+  static FASTREG_INLINE PoolEntry at(const double* rows, int64_t rank, int64_t size, int64_t c) {
+    const double* const row = rows + 3 * rank * size + c;
+    return {row[0], row[size], row[2 * size]};
+  }
+
+  FASTREG_INLINE void put(double* row, int64_t size, int64_t c) const {
+    row[c] = count, row[size + c] = first, row[2 * size + c] = second;
+  }
+
+  // The count, mean and variance of all ranks' batches together.
+  static FASTREG_INLINE PoolEntry merged(const double* rows, int64_t ranks, int64_t size,
+                                         int64_t c) {
+    double count = 0, sum = 0, spread = 0;
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      const PoolEntry e = at(rows, rank, size, c);
+      count += e.count, sum += e.count * e.first;
+    }
+    if (count == 0) return {};
+    const double mean = sum / count;
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      const PoolEntry e = at(rows, rank, size, c);
+      spread += e.count * (e.second + (e.first - mean) * (e.first - mean));
+    }
+    return {count, mean, spread / count};
+  }
+};
+
 // What the forward pass saves. The mean is two numbers: one float is off by 0.03 at 1e6.
 template <class A>
 struct Statistics {

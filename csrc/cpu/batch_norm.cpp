@@ -76,12 +76,20 @@ void update_running(Array running, const Group& group, const double* batch, doub
   });
 }
 
+void share_sums(const BatchNorm& a, const Group& group, const Scratch<double>& sums) {
+  if (!a.pool.own) return;
+  for (int64_t c = 0; c < group.channels; ++c) {
+    PoolEntry{double(a.numel / a.channels.size), sums[0][c], sums[1][c]}.put(
+        a.pool.own, a.channels.size, group.first + c);
+  }
+}
+
 template <class T, class A>
 void batch_statistics(const BatchNormForward& a, const Group& group, const Table<A>& table,
                       double momentum) {
   const Saved<A> saved(a, group);
   const double count = a.numel / a.channels.size, share = 1 / count, eps = a.eps;
-  const double unbiased = count / (count - 1);
+  const double unbiased = a.pool.own ? 1 : count / (count - 1);
   const auto body = [x = static_cast<const T*>(a.x.data)](int64_t i, int n, Coefficients<A, 1> k)
                         FASTREG_LAMBDA {
                           const Vec<A> d = load(x + i, n) - k[kMean];
@@ -103,10 +111,26 @@ void batch_statistics(const BatchNormForward& a, const Group& group, const Table
       second[c] = m.variance * unbiased;
     }
     if (poor && !retried) continue;
+    share_sums(a, group, sums);
     update_running(a.running_mean, group, first, momentum);
     update_running(a.running_var, group, second, momentum);
     return;
   }
+}
+
+template <class A>
+void pooled_statistics(const BatchNormForward& a, const Group& group, double momentum) {
+  const Saved<A> saved(a, group);
+  const Scratch<double> batch(2, group.channels);
+  PoolEntry all{};
+  for (int64_t c = 0; c < group.channels; ++c) {
+    all = PoolEntry::merged(a.pool.all, a.pool.ranks, a.channels.size, group.first + c);
+    saved.set(c, Statistics<A>::of({all.first, 0, all.second}, a.eps));
+    batch[0][c] = all.first, batch[1][c] = all.second * (all.count / (all.count - 1));
+  }
+  if (all.count < 2) return;
+  update_running(a.running_mean, group, batch[0], momentum);
+  update_running(a.running_var, group, batch[1], momentum);
 }
 
 template <class A>
@@ -196,8 +220,11 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
   const Output<T> y(a.y, a.numel);
   const int64_t ahead = group.lookahead(), next_run = group.tile.stride;
   const Table<A> table(group, 3);
-  if (a.training) {
+  if (a.pool.all) {
+    pooled_statistics<A>(a, group, momentum);
+  } else if (a.training) {
     batch_statistics<T>(a, group, table, momentum);
+    if (a.pool.own) return;
   } else {
     running_statistics<A>(a, group);
   }
@@ -216,14 +243,14 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
 // Fills the slope and offset rows from the sums of g and g * d, and writes the parameters'
 // gradients.
 template <class A>
-void gradient_rows(const BatchNormBackward& a, const Group& group, const Scratch<double>& sums,
-                   const Table<A>& table) {
+void gradient_rows(const BatchNormBackward& a, const Group& group, const double* sum_g,
+                   const double* sum_gd, double count, const Table<A>& table) {
   const Saved<A> saved(a, group);
-  const double share = a.training ? double(a.channels.size) / a.numel : 0;
+  const double share = a.training ? 1 / count : 0;
   const Scratch<A> memory(2, group.channels);
   A *const weight = memory[0], *const bias = memory[1];
   A *const slope = table[kSlope], *const offset = table[kOffset];
-  const double *sum_g = sums[0], *sum_gd = sums[1];
+
   read(a.weight, group.first, group.channels, weight, A(1));
 #pragma omp simd
   for (int64_t c = 0; c < group.channels; ++c) {
@@ -248,14 +275,19 @@ void backward(const BatchNormBackward& a, const Group& group) {
   normalize_rows(a, group, table);
 
   with_epilogue<T>(a, !grad_residual, a.mask.bits && !a.activation.kind, [&](auto epilogue) {
-    if (a.needs_sums()) {
+    if (a.pool.all) {
+      const double* const row = a.pool.all + group.first;
+      gradient_rows(a, group, row + a.channels.size, row + 2 * a.channels.size, *row, table);
+    } else if (a.needs_sums()) {
       const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
         const V d = load(x + i, n) - k[kMean];
         const V g =
             epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n), {{}, 0});
         return Terms<A, 2>{g, g * d};
       };
-      gradient_rows(a, group, sum_channels<3, 2>(group, table, body), table);
+      const Scratch<double> sums = sum_channels<3, 2>(group, table, body);
+      share_sums(a, group, sums);
+      gradient_rows(a, group, sums[0], sums[1], a.numel / a.channels.size, table);
     }
     if (!grad_x) return;
     const auto body = [=, training = a.training](int64_t i, int n,
@@ -279,7 +311,7 @@ void batch_norm_forward(const BatchNormForward& a, Context&) {
     for_each_tile(Plan::whole(a.numel, {}),
                   [&](Tile tile) { draw_mask(a.mask, tile.begin, tile.begin + tile.length); });
   }
-  if (a.batches) ++*a.batches;
+  if (a.batches && !a.pool.all) ++*a.batches;
   const double momentum = a.cumulative ? 1.0 / *a.batches : a.momentum;
   Types::with(a.x.dtype, [&]<class T>(T) {
     Plan(a.numel, a.channels).for_each_group([&](const Group& g) { forward<T>(a, g, momentum); });

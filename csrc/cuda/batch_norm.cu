@@ -163,20 +163,33 @@ FASTREG_DEVICE void sum_moments(const Block<T>& b, double pivot) {
   }
 }
 
-// The statistics that the channel is normalised by. One block saves them and updates the running
-// ones.
+// The moments that the channel is normalised by, and how many values they come from.
 template <class T>
-FASTREG_DEVICE Statistics<Arithmetic<T>> settle(const BatchNormForward& a, const Block<T>& b,
+FASTREG_DEVICE Moments settle(const BatchNormForward& a, const Block<T>& b, double pivot,
+                              double& count) {
+  const int64_t c = b.channel();
+  if (a.pool.all) {
+    const PoolEntry all = PoolEntry::merged(a.pool.all, a.pool.ranks, b.plan.channels, c);
+    count = all.count;
+    return {all.first, 0, all.second};
+  }
+  count = b.plan.rows * b.plan.inner;
+  return a.training ? Moments::around(pivot, b.own_total(0) / count, b.own_total(1) / count)
+                    : Moments{read<double>(a.running_mean, c), 0, read<double>(a.running_var, c)};
+}
+
+// Of the blocks that share a channel, one saves its statistics and updates the running ones.
+template <class T>
+FASTREG_DEVICE Statistics<Arithmetic<T>> record(const BatchNormForward& a, const Block<T>& b,
                                                 double pivot) {
   const int64_t c = b.channel();
-  const double count = b.plan.rows * b.plan.inner;
-  const Moments m =
-      a.training ? Moments::around(pivot, b.own_total(0) / count, b.own_total(1) / count)
-                 : Moments{read<double>(a.running_mean, c), 0, read<double>(a.running_var, c)};
+  double count;
+  const Moments m = settle(a, b, pivot, count);
   const auto s = Statistics<Arithmetic<T>>::of(m, a.eps);
   if (b.tile.part != 0) return s;
   b.saved(0) = s.mean_high, b.saved(1) = s.mean_low, b.saved(2) = s.invstd;
-  if (a.training) {
+  if (a.pool.own) PoolEntry{count, m.mean(), m.variance}.put(a.pool.own, b.plan.channels, c);
+  if (a.training && count > 1) {
     const double momentum = a.cumulative ? 1.0 / *a.batches : a.momentum;
     const auto update = [&](Array running, double batch) {
       write(running, c, moving_average(read<double>(running, c), batch, momentum));
@@ -205,7 +218,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor<T>)
     sum_moments(b, pivot);
   }
   if (!b.exchange_totals()) return;
-  if (b.has_channel()) b.normalize_rows(settle(a, b, pivot));
+  if (b.has_channel()) b.normalize_rows(record(a, b, pivot));
+  if (!a.y) return;
   __syncthreads();
 
   struct Fetched {
@@ -280,12 +294,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor<T>)
   }
   if (!b.exchange_totals()) return;
   if (b.has_channel() && a.needs_sums()) {
-    const double share = a.training ? 1.0 / (plan.rows * plan.inner) : 0;
-    const auto g =
-        ChannelGradient<A>::of(statistics(), b.own(kScale), b.own_total(0), b.own_total(1), share);
+    const PoolEntry sums =
+        a.pool.all ? PoolEntry::at(a.pool.all, 0, plan.channels, b.channel())
+                   : PoolEntry{double(plan.rows * plan.inner), b.own_total(0), b.own_total(1)};
+    const auto g = ChannelGradient<A>::of(statistics(), b.own(kScale), sums.first, sums.second,
+                                          a.training ? 1 / sums.count : 0);
     b.own(kSlope) = g.slope, b.own(kOffset) = g.offset;
-    if (b.tile.part == 0)
+    if (b.tile.part == 0) {
       write(a.grad_weight, b.channel(), g.weight), write(a.grad_bias, b.channel(), g.bias);
+      if (a.pool.own) sums.put(a.pool.own, plan.channels, b.channel());
+    }
   }
   if (!a.grad_x) return;
   __syncthreads();
@@ -327,10 +345,11 @@ void run(const char* name, void (*kernel)(Arguments, Rest...), const Arguments& 
     const Grid grid{plan.blocks(), kFixed + stages.kept * needs.step_bytes, cooperative};
     launch(name, kernel, grid, context, a, epilogue, plan, stages);
   };
-  if (!needs.sums) return start({false, true, 0, {}});
+  if (!needs.sums || a.pool.all) return start({false, true, 0, {}});
 
   const Device& device = current_device();
-  const int kept = std::clamp((device.shared_bytes - kFixed) / needs.step_bytes, 0, plan.steps);
+  const int reread = a.pool.own ? 0 : plan.steps;
+  const int kept = std::clamp((device.shared_bytes - kFixed) / needs.step_bytes, 0, reread);
   if (plan.parts == 1 && !needs.barrier) return start({true, true, kept, {}});
 
   const PartialSums partial = PartialSums::allocate(plan, 2, context);

@@ -1,6 +1,7 @@
 // y = dropout(activation(drop_path(batch_norm(x)) + residual))
 #include <ATen/MemoryOverlap.h>
 
+#include "ops/collectives.h"
 #include "ops/dispatch.h"
 #include "ops/ops.h"
 
@@ -20,11 +21,11 @@ void check_inputs(const Check& check, const MaybeTensor& weight, const MaybeTens
 }
 
 void check_statistics(const Check& check, const MaybeTensor& mean, const MaybeTensor& variance,
-                      const MaybeTensor& batches, bool training, double eps) {
+                      const MaybeTensor& batches, bool training, bool pooled, double eps) {
   const Tensor& x = check.x;
-  TORCH_CHECK_VALUE(!training || x.sym_numel() == 0 || x.sym_numel() != x.sym_size(1), kName,
-                    ": Expected more than 1 value per channel when training, got input size ",
-                    x.sym_sizes());
+  TORCH_CHECK_VALUE(
+      !training || pooled || x.sym_numel() == 0 || x.sym_numel() != x.sym_size(1), kName,
+      ": Expected more than 1 value per channel when training, got input size ", x.sym_sizes());
   TORCH_CHECK_VALUE(training ? eps > 0 : eps >= 0, kName, ": eps must be ",
                     training ? "positive in training" : "non-negative", ", got ", eps);
   TORCH_CHECK(training || (has(mean) && has(variance)), kName,
@@ -57,7 +58,7 @@ struct Inputs {
         path(contiguous(path)) {}
 
   BatchNorm describe(const Layout& layout, const Epilogue& e, bool training, Array statistics,
-                     Mask mask) const {
+                     Mask mask, Pool pool) const {
     return {.numel = x.numel(),
             .channels = layout.axis(1),
             .training = training,
@@ -68,34 +69,68 @@ struct Inputs {
             .statistics = statistics,
             .activation = e.parsed_activation(),
             .mask = mask,
-            .path = e.drop_path({kName, x}, layout, path)};
+            .path = e.drop_path({kName, x}, layout, path),
+            .pool = pool};
   }
 };
 
+Tensor empty_row(const Tensor& x, at::ScalarType type) {
+  return at::empty_symint({3, x.sym_size(1)}, x.options().dtype(type));
+}
+
+// Counts the batch, and returns this rank's row of the forward pass; see Pool.
+Tensor moments(const Tensor& x, const MaybeTensor& batches, at::IntArrayRef dim_order) {
+  const Epilogue e{dim_order, "none", 0, 0, 0, true};
+  const Check check{kName, x};
+  check_inputs(check, {}, {}, {}, e);
+  check_statistics(check, {}, {}, batches, true, true, 1);
+  const Layout layout(x, dim_order);
+  const Tensor own = empty_row(x, at::kDouble);
+  if (x.is_meta()) return own;
+  if (x.numel() == 0) {
+    if (has(batches)) backed(*batches).add_(1);
+    return own.zero_();
+  }
+  const Inputs inputs(layout, x.scalar_type(), x, {}, {}, {}, {});
+  const Tensor unused = empty_row(x, arithmetic_type(x.scalar_type()));
+  BatchNormForward call{
+      inputs.describe(layout, e, true, output(unused), {}, {writable<double>(own)})};
+  call.batches = has(batches) ? writable<int64_t>(*batches) : nullptr;
+  call.eps = 1;
+  Launcher(x.device()).run(&Backend::batch_norm_forward, call);
+  return own;
+}
+
 // Returns y, the statistics and the mask. Evaluation passes `fixed_mean` and `fixed_var`, which
 // the schema does not declare as written; training passes the running ones, if it has any.
+// `pooled` is what moments() returned on every rank.
 std::tuple<Tensor, Tensor, Tensor> forward(
     const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
     const MaybeTensor& batches, const MaybeTensor& fixed_mean, const MaybeTensor& fixed_var,
     const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& residual,
-    const MaybeTensor& key, const MaybeTensor& path, std::optional<double> momentum, double eps,
-    FASTREG_EPILOGUE_PARAMETERS) {
+    const MaybeTensor& key, const MaybeTensor& path, const MaybeTensor& pooled,
+    std::optional<double> momentum, double eps, FASTREG_EPILOGUE_PARAMETERS) {
   const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
   const Check check{kName, x};
   const bool training = !has(fixed_mean), gate = gate_in_mask(e, residual);
   const MaybeTensor& mean = training ? running_mean : fixed_mean;
   const MaybeTensor& variance = training ? running_var : fixed_var;
   check_inputs(check, weight, bias, residual, e);
-  check_statistics(check, mean, variance, batches, training, eps);
+  check_statistics(check, mean, variance, batches, training, has(pooled), eps);
+  const c10::SymInt ranks = has(pooled) && pooled->dim() ? pooled->sym_size(0) / 3 : 0;
+  if (has(pooled)) check.exactly("pooled", *pooled, {3 * ranks, x.sym_size(1)}, at::kDouble);
   const Layout layout(x, dim_order);
   const at::ScalarType type = promoted(x, x.scalar_type(), residual);
   const Tensor y = layout.empty(type);
-  const Tensor statistics =
-      at::empty_symint({3, x.sym_size(1)}, x.options().dtype(arithmetic_type(type)));
+  const Tensor statistics = empty_row(x, arithmetic_type(type));
   const Tensor bits = Epilogue::empty_mask(x, p > 0 || gate);
   if (x.is_meta()) return {y, statistics, bits};
   if (x.numel() == 0) {
-    if (has(batches)) backed(*batches).add_(1);
+    if (!has(pooled) && has(batches)) backed(*batches).add_(1);
+    if (has(pooled) && x.size(1) > 0) {  // the running statistics follow the other ranks' batches
+      forward(x.new_zeros({1, x.size(1)}), running_mean, running_var, batches, {}, {}, {}, {}, {},
+              {}, {}, pooled, momentum, eps, {0, 1}, "none", 0, 0, 0, true);
+    }
     return {y, statistics.zero_(), bits};
   }
 
@@ -103,11 +138,12 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   if (updates) at::assert_no_internal_overlap(*mean), at::assert_no_internal_overlap(*variance);
   const Inputs inputs(layout, type, x, weight, bias, residual, path);
   const Tensor dense_mean = contiguous(mean), dense_variance = contiguous(variance),
-               dense_key = contiguous(key);
+               dense_key = contiguous(key), rows = contiguous(pooled);
   Launcher(x.device())
       .run(&Backend::batch_norm_forward,
            {inputs.describe(layout, e, training, output(statistics),
-                            e.forward_mask(check, bits, dense_key, gate)),
+                            e.forward_mask(check, bits, dense_key, gate),
+                            {nullptr, readable<double>(rows), ranks.expect_int()}),
             /*running_mean=*/updates ? output(dense_mean) : input(dense_mean),
             /*running_var=*/updates ? output(dense_variance) : input(dense_variance),
             /*batches=*/has(batches) ? writable<int64_t>(*batches) : nullptr,
@@ -117,12 +153,15 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   return {y, statistics, bits};
 }
 
-// Returns the gradients of x, weight, bias and residual, as far as they are `wanted`.
+// Returns the gradients of x, weight, bias and residual, as far as they are `wanted`. With
+// kShares, the first is instead this rank's row of sums; `pooled` is the total of those rows.
+// Only the reference reads `eps` and `group`.
+template <bool kShares>
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
     const Tensor& grad, const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias,
     const MaybeTensor& residual, const Tensor& statistics, const MaybeTensor& mask,
-    const MaybeTensor& path, bool training, double /*eps*/, std::array<bool, 4> wanted,
-    FASTREG_EPILOGUE_PARAMETERS) {
+    const MaybeTensor& path, const MaybeTensor& pooled, bool training, double /*eps*/,
+    std::string_view /*group*/, std::array<bool, 4> wanted, FASTREG_EPILOGUE_PARAMETERS) {
   const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
   const Check check{kName, x};
   const at::ScalarType type = grad.scalar_type();
@@ -135,23 +174,28 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
     return want && has(t) ? empty_vector(x, t->scalar_type(), x.sym_size(1))
                           : empty_vector(x, type);
   };
+  if (has(pooled)) check.exactly("pooled", *pooled, {3, x.sym_size(1)}, at::kDouble);
   // One pass writes the gradients of x and of the residual.
-  const Tensor grad_x = wanted[0] || wanted[3] ? layout.empty(type) : empty_vector(x, type);
-  const Tensor grad_residual = wanted[3] ? layout.empty(type) : empty_vector(x, type);
+  const Tensor first = kShares                  ? empty_row(x, at::kDouble)
+                       : wanted[0] || wanted[3] ? layout.empty(type)
+                                                : empty_vector(x, type);
+  const Tensor grad_residual = wanted[3] && !kShares ? layout.empty(type) : empty_vector(x, type);
   const Tensor grad_weight = like(weight, wanted[1]), grad_bias = like(bias, wanted[2]);
-  if (x.is_meta()) return {grad_x, grad_weight, grad_bias, grad_residual};
-  if (x.numel() == 0) return {grad_x, grad_weight.zero_(), grad_bias.zero_(), grad_residual};
+  if (x.is_meta()) return {first, grad_weight, grad_bias, grad_residual};
+  if (x.numel() == 0) return {first.zero_(), grad_weight.zero_(), grad_bias.zero_(), grad_residual};
 
   const Inputs inputs(layout, type, x, weight, bias, residual, path);
-  const Tensor dense_grad = layout.arrange(grad, type);
+  const Tensor dense_grad = layout.arrange(grad, type), total = contiguous(pooled);
   const Tensor dense_statistics = contiguous(statistics), bits = contiguous(mask);
+  const Pool pool =
+      kShares ? Pool{writable<double>(first)} : Pool{nullptr, readable<double>(total)};
   Launcher(x.device())
       .run(&Backend::batch_norm_backward,
-           {inputs.describe(layout, e, training, input(dense_statistics),
-                            e.backward_mask(check, bits)),
-            input(dense_grad), output(grad_x), output(grad_residual), output(grad_weight),
-            output(grad_bias)});
-  return {grad_x, grad_weight, grad_bias, grad_residual};
+           {inputs.describe(layout, e, training || kShares, input(dense_statistics),
+                            e.backward_mask(check, bits), pool),
+            input(dense_grad), kShares ? Array{} : output(first), output(grad_residual),
+            output(grad_weight), output(grad_bias)});
+  return {first, grad_weight, grad_bias, grad_residual};
 }
 
 struct Result {
@@ -159,6 +203,7 @@ struct Result {
   MaybeTensor path;
   bool training;
   double eps;
+  std::string_view group;  // empty unless the statistics were pooled
   Epilogue e;
 };
 
@@ -170,7 +215,7 @@ struct BatchNorm : torch::autograd::Function<BatchNorm> {
     const bool gate = gate_in_mask(result.e, residual);
     if (gate) result.e.activation = "none";
     const bool recompute = has(residual) && result.e.parsed_activation().kind;
-    result.e.save(ctx, result.training, result.eps, has(residual));
+    result.e.save(ctx, result.training, result.eps, has(residual), result.group);
     ctx->save_for_backward({x, weight.value_or(Tensor()), bias.value_or(Tensor()),
                             recompute ? *residual : Tensor(), result.statistics,
                             gate || result.e.p > 0 ? result.mask : Tensor(),
@@ -179,7 +224,7 @@ struct BatchNorm : torch::autograd::Function<BatchNorm> {
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    using Signature = decltype(batch_norm_op::backward);
+    using Signature = decltype(batch_norm_op::backward<false>);
     static const auto kernel = find_op<Signature>("fastreg::_batch_norm_backward");
     static const auto reference = find_op<Signature>("fastreg::_batch_norm_backward_reference");
     const Tensor& grad = grads[0];
@@ -195,10 +240,22 @@ struct BatchNorm : torch::autograd::Function<BatchNorm> {
     // With nothing after the addition, the residual's gradient is the incoming one.
     const bool passes_through = !mask && !residual && std::exchange(wanted[3], false);
 
-    const auto [grad_x, grad_weight, grad_bias, grad_residual] =
-        call_backward(kernel, reference, grad, x, weight, bias, residual, statistics, mask, path,
-                      training, eps, wanted, FASTREG_EPILOGUE_FIELDS(e.));
-    variable_list result{grad_x, grad_weight, grad_bias, grad_residual, {}};
+    const std::string_view group = own[3].toStringView();
+    const auto run = [&, &e = e](const auto& op, const MaybeTensor& pooled,
+                                 std::array<bool, 4> which) {
+      return call_backward(op, reference, grad, x, weight, bias, residual, statistics, mask, path,
+                           pooled, training, eps, group, which, FASTREG_EPILOGUE_FIELDS(e.));
+    };
+    variable_list result(5);
+    if (group.empty() || !wanted[0] || needs_reference(grad)) {
+      std::tie(result[0], result[1], result[2], result[3]) = run(kernel, {}, wanted);
+    } else {  // the parameters' gradients stay this rank's own, as in any other layer
+      static const auto sums = find_op<Signature>("fastreg::_batch_norm_sums");
+      Tensor row;
+      std::tie(row, result[1], result[2], std::ignore) = run(sums, {}, wanted);
+      std::tie(result[0], std::ignore, std::ignore, result[3]) =
+          run(kernel, all_reduce(row, group), {true, false, false, wanted[3]});
+    }
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (!wanted[i]) result[i].reset();
     }
@@ -212,45 +269,58 @@ struct BatchNorm : torch::autograd::Function<BatchNorm> {
 Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
                   const MaybeTensor& batches, const MaybeTensor& weight, const MaybeTensor& bias,
                   const MaybeTensor& residual, bool training, std::optional<double> momentum,
-                  double eps, FASTREG_EPILOGUE_PARAMETERS, MaybeGenerator generator) {
+                  double eps, FASTREG_EPILOGUE_PARAMETERS, MaybeGenerator generator,
+                  std::string_view group, int64_t ranks) {
   using namespace batch_norm_op;
   static const auto kernel = find_op<decltype(forward)>("fastreg::_batch_norm_forward");
   const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
   const Check check{kName, x};
   check_inputs(check, weight, bias, residual, e);  // before the generator moves
-  check_statistics(check, running_mean, running_var, batches, training, eps);
+  if (!training) group = "";
+  check_statistics(check, running_mean, running_var, batches, training, !group.empty(), eps);
   TORCH_CHECK(!needs_grad(running_mean, running_var), kName,
               ": not differentiable with respect to running_mean and running_var");
 
   const Draws draws = e.draw(x, generator);
   const MaybeTensor none;
-  const auto [y, statistics, mask] = call_kernel(
-      kernel, x, training ? running_mean : none, training ? running_var : none,
-      training ? batches : none, training ? none : running_mean, training ? none : running_var,
-      weight, bias, residual, draws.key, draws.path, momentum, eps, FASTREG_EPILOGUE_FIELDS());
+  MaybeTensor pooled;
+  if (!group.empty()) {
+    static const auto own = find_op<decltype(moments)>("fastreg::_batch_norm_moments");
+    pooled = all_gather(call_kernel(own, x, batches, dim_order), group, ranks);
+  }
+  const auto [y, statistics, mask] =
+      call_kernel(kernel, x, training ? running_mean : none, training ? running_var : none,
+                  training ? batches : none, training ? none : running_mean,
+                  training ? none : running_var, weight, bias, residual, draws.key, draws.path,
+                  pooled, momentum, eps, FASTREG_EPILOGUE_FIELDS());
   if (!needs_grad(maybe(x), weight, bias, residual)) return y;
-  return batch_norm_op::BatchNorm::apply(x, weight, bias, residual,
-                                         Result{y, statistics, mask, draws.path, training, eps, e});
+  return batch_norm_op::BatchNorm::apply(
+      x, weight, bias, residual, Result{y, statistics, mask, draws.path, training, eps, group, e});
 }
 
 TORCH_LIBRARY_FRAGMENT(fastreg, m) {
   m.def(
       "batch_norm(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
       "Tensor(c!)? batches, Tensor? weight, Tensor? bias, Tensor? residual, bool training, "
-      "float? momentum, float eps, " FASTREG_EPILOGUE_SCHEMA ", Generator? generator) -> Tensor",
+      "float? momentum, float eps, " FASTREG_EPILOGUE_SCHEMA
+      ", Generator? generator, str group, int ranks) -> Tensor",
       &batch_norm, {at::Tag::nondeterministic_seeded});
-  define_kernel(m, "_batch_norm_forward",
-                "(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
-                "Tensor(c!)? batches, Tensor? fixed_mean, Tensor? fixed_var, Tensor? weight, "
-                "Tensor? bias, Tensor? residual, Tensor? key, Tensor? path, float? momentum, "
-                "float eps, " FASTREG_EPILOGUE_SCHEMA ") -> (Tensor, Tensor, Tensor)",
-                TORCH_FN(batch_norm_op::forward));
-  define_backward(m, "_batch_norm_backward",
-                  "(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, "
-                  "Tensor statistics, Tensor? mask, Tensor? path, bool training, float eps, "
-                  "bool[4] wanted, " FASTREG_EPILOGUE_SCHEMA
-                  ") -> (Tensor, Tensor, Tensor, Tensor)",
-                  TORCH_FN(batch_norm_op::backward));
+  define_kernel(
+      m, "_batch_norm_forward",
+      "(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
+      "Tensor(c!)? batches, Tensor? fixed_mean, Tensor? fixed_var, Tensor? weight, "
+      "Tensor? bias, Tensor? residual, Tensor? key, Tensor? path, Tensor? pooled, float? momentum, "
+      "float eps, " FASTREG_EPILOGUE_SCHEMA ") -> (Tensor, Tensor, Tensor)",
+      TORCH_FN(batch_norm_op::forward));
+  define_kernel(m, "_batch_norm_moments",
+                "(Tensor x, Tensor(a!)? batches, int[] dim_order) -> Tensor",
+                TORCH_FN(batch_norm_op::moments));
+  const char* const backward =
+      "(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor statistics, "
+      "Tensor? mask, Tensor? path, Tensor? pooled, bool training, float eps, str group, "
+      "bool[4] wanted, " FASTREG_EPILOGUE_SCHEMA ") -> (Tensor, Tensor, Tensor, Tensor)";
+  define_backward(m, "_batch_norm_backward", backward, TORCH_FN(batch_norm_op::backward<false>));
+  define_kernel(m, "_batch_norm_sums", backward, TORCH_FN(batch_norm_op::backward<true>));
 }
 
 }  // namespace fastreg::ops

@@ -46,9 +46,11 @@ py::object epilogue(const Arguments& a) {
 
 template <class... Own>
 void call_batch_norm(const char* name, const BatchNorm& a, Own... own) {
-  launchers.attr(name)(a.numel, a.channels.size, a.channels.stride, a.training, epilogue(a),
-                       pointer(a.x), pointer(a.weight), pointer(a.bias), pointer(a.residual),
-                       pointer(a.statistics), own...);
+  launchers.attr(name)(
+      a.numel, a.channels.size, a.channels.stride, a.training, epilogue(a), pointer(a.x),
+      pointer(a.weight), pointer(a.bias), pointer(a.residual), pointer(a.statistics),
+      py::make_tuple(pointer(a.pool.own, "float64"), pointer(a.pool.all, "float64"), a.pool.ranks),
+      own...);
 }
 
 void dropout_forward(const DropoutForward& a, Context&) {

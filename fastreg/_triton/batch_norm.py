@@ -23,6 +23,8 @@ from fastreg._triton.epilogue import (
 )
 from fastreg._triton.launch import DEVICE, Array, arithmetic, kernel, load, store
 
+Pool = tuple[Array, Array, int]  # the fields of its namesake in csrc/common/backend.h
+
 
 @triton.jit
 def _pivot(
@@ -92,39 +94,69 @@ def _update(
     store(running, c, valid, (1 - share) * load(running, c, valid, tl.float64) + share * batch)
 
 
+@triton.jit
+def _merge_ranks(
+    pooled: tl.tensor, c: tl.tensor, valid: tl.tensor, size: tl.int64, ranks: tl.int64
+) -> tl.tuple:
+    """The count, mean and variance of all ranks' batches together."""
+    count, mean = tl.zeros(c.shape, tl.float64), tl.zeros(c.shape, tl.float64)
+    spread, rank = tl.zeros(c.shape, tl.float64), tl.zeros((), tl.int64)
+    while rank < ranks:
+        more, other, variance = _saved(pooled + 3 * rank * size, c, valid, size)
+        change = other - mean
+        count += more
+        mean += change * (more / tl.maximum(count, 1))
+        spread += more * (variance + change * (other - mean))
+        rank += 1
+    return count, mean, spread / tl.maximum(count, 1)
+
+
+@triton.jit
+def _put(
+    table: tl.tensor, c: tl.tensor, valid: tl.tensor, size: tl.int64, values: tl.tuple
+) -> None:
+    for k in tl.static_range(len(values)):
+        store(table + k * size, c, valid, values[k])
+
+
 @kernel
 def _statistics_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, running_mean: tl.tensor,
     running_var: tl.tensor, batches: tl.tensor,
     sums: tl.tensor, statistics: tl.tensor, table: tl.tensor,
+    own: tl.tensor, pooled: tl.tensor, ranks: tl.int64,
     rows: tl.int64, size: tl.int64, inner: tl.int64, terms: tl.int64,
     momentum: tl.float64, eps: tl.float64, A: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """There are no sums in eval mode, and `batches` is given only for a cumulative average."""
+    """In eval mode nothing is summed or pooled. `batches` is given for a cumulative average."""
     c, valid = own_channels(size, CHANNELS)
-    if sums is None:
-        pivot, excess = load(running_mean, c, valid, tl.float64), tl.zeros((CHANNELS,), tl.float64)
-        variance = load(running_var, c, valid, tl.float64)
-    else:
-        count = rows.to(tl.float64) * inner.to(tl.float64)
+    excess = tl.zeros((CHANNELS,), tl.float64)
+    if pooled is not None:
+        count, pivot, variance = _merge_ranks(pooled, c, valid, size, ranks)
+    elif sums is not None:
+        count = excess + rows.to(tl.float64) * inner.to(tl.float64)
         pivot = _pivot(x, c, valid, rows, size.to(tl.int64) * inner, inner, tl.float64)
         excess = total(sums, c, valid, terms, 2) / count
         variance = total(sums + 1, c, valid, terms, 2) / count - excess * excess
         variance = tl.where(variance < 0, 0, variance)
-        if running_mean is not None:
-            share = tl.full((), momentum, tl.float64)
-            if batches is not None:
-                share = 1 / tl.load(batches).to(tl.float64)
-            _update(running_mean, c, valid, pivot + excess, share)
-            _update(running_var, c, valid, variance * (count / (count - 1)), share)
+    else:
+        pivot = load(running_mean, c, valid, tl.float64)
+        variance = load(running_var, c, valid, tl.float64)
+    if own is not None:
+        _put(own, c, valid, size, (count, pivot + excess, variance))
+    if running_mean is not None and (pooled is not None or sums is not None):
+        share = tl.full((), momentum, tl.float64)
+        if batches is not None:
+            share = 1 / tl.load(batches).to(tl.float64)
+        unbiased = variance * (count / tl.maximum(count - 1, 1))
+        _update(running_mean, c, valid & (count > 1), pivot + excess, share)
+        _update(running_var, c, valid & (count > 1), unbiased, share)
     mean = (pivot + excess).to(A)
     invstd = 1 / tl.sqrt(variance + tl.full((), eps, tl.float64))
     saved = mean, (pivot - mean + excess).to(A), invstd.to(A)
     gain, shift = _coefficients(saved, weight, bias, c, valid)
-    coefficients = mean, gain, shift
-    for k in tl.static_range(3):
-        tl.store(statistics + k * size + c, saved[k], valid)
-        tl.store(table + k * size + c, coefficients[k], valid)
+    _put(statistics, c, valid, size, saved)
+    _put(table, c, valid, size, (mean, gain, shift))
 
 
 @triton.jit
@@ -183,21 +215,23 @@ def _apply(
 
 def forward(
     numel: int, size: int, inner: int, training: bool, epilogue: Epilogue,
-    x: Array, weight: Array, bias: Array, residual: Array, statistics: Array,
+    x: Array, weight: Array, bias: Array, residual: Array, statistics: Array, pool: Pool,
     running_mean: Array, running_var: Array, batches: Array, cumulative: bool,
     momentum: float, eps: float, y: Array,
 ) -> None:  # fmt: skip
     wide, tiles, sums = arithmetic(x), channels.tiling(numel, size, inner), None
-    if training:
+    if training and pool[1] is None:
         sums = channels.partial_sums(2, size, tiles)
         _moments_kernel[tiles.grid](x, batches, sums, inner, **tiles.arguments, A=wide)
     table = torch.empty(3, size, dtype=statistics.dtype, device=DEVICE)
     grid, count = channels.channel_launch(size)
     _statistics_kernel[grid](
         x, weight, bias, running_mean, running_var, batches if cumulative else None,
-        sums, statistics, table, numel // (size * inner), size, inner, tiles.terms,
+        sums, statistics, table, *pool, numel // (size * inner), size, inner, tiles.terms,
         momentum, eps, wide, count,
     )  # fmt: skip
+    if y is None:
+        return
     grid, packs = channels.flat_launch(numel)
     _apply_kernel[grid](
         x, residual, y, table, numel, size, inner, **epilogue.forward_arguments(),
@@ -257,26 +291,30 @@ def _gradient_sums_kernel(
 def _channel_gradient_kernel(
     weight: tl.tensor, bias: tl.tensor, statistics: tl.tensor,
     grad_weight: tl.tensor, grad_bias: tl.tensor,
-    sums: tl.tensor, table: tl.tensor, size: tl.int64, terms: tl.int64, share: tl.float64,
-    CHANNELS: tl.constexpr,
+    sums: tl.tensor, table: tl.tensor, own: tl.tensor, pooled: tl.tensor,
+    size: tl.int64, terms: tl.int64, own_count: tl.int64, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     c, valid = own_channels(size, CHANNELS)
     saved = _saved(statistics, c, valid, size)
     mean, mean_low, invstd = saved
     gain, shift = _coefficients(saved, weight, bias, c, valid)
     tilt, offset = tl.zeros((CHANNELS,), tl.float64), tl.zeros((CHANNELS,), tl.float64)
-    if sums is not None:
-        sum_g = total(sums, c, valid, terms, 2)
-        weight_gradient = (total(sums + 1, c, valid, terms, 2) - mean_low * sum_g) * invstd
-        tilt = -weight_gradient * tl.full((), share, tl.float64) * invstd * gain
-        offset = -sum_g * tl.full((), share, tl.float64) * gain - tilt * mean_low
+    if sums is not None or pooled is not None:
+        if pooled is not None:
+            count, sum_g, sum_gd = _saved(pooled, c, valid, size)
+        else:
+            count = tilt + own_count.to(tl.float64)
+            sum_g, sum_gd = total(sums, c, valid, terms, 2), total(sums + 1, c, valid, terms, 2)
+        if own is not None:
+            _put(own, c, valid, size, (count, sum_g, sum_gd))
+        weight_gradient = (sum_gd - mean_low * sum_g) * invstd
+        tilt = -weight_gradient / count * invstd * gain
+        offset = -sum_g / count * gain - tilt * mean_low
         if grad_weight is not None:
             store(grad_weight, c, valid, weight_gradient)
         if grad_bias is not None:
             store(grad_bias, c, valid, sum_g)
-    coefficients = mean, gain, shift, tilt, offset
-    for k in tl.static_range(5):
-        store(table + k * size, c, valid, coefficients[k])
+    _put(table, c, valid, size, (mean, gain, shift, tilt, offset))
 
 
 @kernel
@@ -310,11 +348,11 @@ def _input_gradient_kernel(
 
 def backward(
     numel: int, size: int, inner: int, training: bool, epilogue: Epilogue,
-    x: Array, weight: Array, bias: Array, residual: Array, statistics: Array,
+    x: Array, weight: Array, bias: Array, residual: Array, statistics: Array, pool: Pool,
     grad_y: Array, grad_x: Array, grad_residual: Array, grad_weight: Array, grad_bias: Array,
 ) -> None:  # fmt: skip
     wide, tiles, sums = arithmetic(x), channels.tiling(numel, size, inner), None
-    if training or grad_weight is not None or grad_bias is not None:
+    if (training or grad_weight is not None or grad_bias is not None) and pool[1] is None:
         sums = channels.partial_sums(2, size, tiles)
         _gradient_sums_kernel[tiles.grid](
             x, weight, bias, residual, statistics, grad_y, sums, size, inner,
@@ -323,8 +361,8 @@ def backward(
     table = torch.empty(5, size, dtype=statistics.dtype, device=DEVICE)
     grid, count = channels.channel_launch(size)
     _channel_gradient_kernel[grid](
-        weight, bias, statistics, grad_weight, grad_bias, sums, table, size, tiles.terms,
-        size / numel if training else 0.0, count,
+        weight, bias, statistics, grad_weight, grad_bias, sums, table, *pool[:2], size,
+        tiles.terms, numel // size, count,
     )  # fmt: skip
     if grad_x is not None:
         grid, packs = channels.flat_launch(numel)

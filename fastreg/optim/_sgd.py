@@ -11,6 +11,7 @@ from torch.optim import optimizer as _optimizer
 from torch.optim.optimizer import ParamsT
 
 from fastreg import _backend
+from fastreg.optim._shards import step_shards
 from fastreg.reference._sgd import SgdOptions, check_state, sgd_step
 
 _OWN_OPTIONS = ("decoupled_weight_decay", "l1", "l1_mode", "max_norm", "kahan")
@@ -191,6 +192,8 @@ class SGD(torch.optim.SGD):
             if _backend.gpu is None and torch.cuda.is_initialized():
                 _load_gpu_kernels(self.param_groups)
             rest = _backend.extension.sgd_step(groups, self.state, grad_scale, found_inf)
+            if rest:
+                rest = step_shards(rest, self.state, grad_scale, found_inf)
         if rest and not found_inf:
             with torch.set_grad_enabled(differentiable):
                 self._step_in_pytorch(rest, grad_scale)

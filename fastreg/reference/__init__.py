@@ -5,8 +5,6 @@ compute 16-bit input in float32 and round once. Their masks have the same distri
 kernels' and other bits.
 """
 
-import torch.fx
-
 from fastreg.reference._augment import augment
 from fastreg.reference._batch_norm import batch_norm
 from fastreg.reference._dropout import apply_mask, drop_path, dropout, dropout_with_mask
@@ -22,9 +20,3 @@ __all__ = [
     "dropout_with_mask",
     "sgd_step",
 ]
-
-# torch.fx records a call of these whole: it cannot trace their branches on shapes and dtypes.
-torch.fx.wrap("apply_mask")
-torch.fx.wrap("drop_path")
-torch.fx.wrap("dropout")
-torch.fx.wrap("dropout_with_mask")

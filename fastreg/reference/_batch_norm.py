@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
-from fastreg._arguments import Activation, ActivationLike, batch_norm_options
+from fastreg._arguments import ActivationLike, batch_norm_options, is_exporting
 from fastreg.reference._epilogue import (
     activate,
     along,
@@ -14,6 +14,7 @@ from fastreg.reference._epilogue import (
     result_type,
     widen,
 )
+from fastreg.reference._moments import Moments, batch_moments
 
 
 def batch_norm(
@@ -36,11 +37,10 @@ def batch_norm(
     options = batch_norm_options(activation, dropout, drop_path, training)
     return fused(
         x, running_mean, running_var, None, weight, bias, residual,
-        training, momentum, eps, *options, True, generator,
+        training, momentum, eps, None, *options, True, generator, "", 1,
     )  # fmt: skip
 
 
-@torch.fx.wrap
 def fused(
     x: Tensor,
     running_mean: Tensor | None,
@@ -52,45 +52,52 @@ def fused(
     training: bool,
     momentum: float | None,
     eps: float,
-    activation: Activation,
+    _dim_order: object,
+    activation: str,
+    slope: float,
     p: float,
     path_p: float,
     scale_by_keep: bool,
     generator: Generator | None,
+    group: str,
+    _ranks: int,
 ) -> Tensor:
     """See `fastreg._batch_norm.fused`."""
     check_input("batch_norm", x, residual)
-    _check(x, running_mean, running_var, weight, bias, training, eps)
+    _check(x, running_mean, running_var, weight, bias, training, bool(group), eps)
     dtype = result_type(x, residual)
     wide = widen(x.to(dtype))
     if training:
-        centred, mean, variance = batch_moments(wide)
+        centred, moments = batch_moments(wide, group)
         if batches is not None:
             batches.add_(1)
-        if running_mean is not None and running_var is not None and x.numel() > 0:
-            _update(x, running_mean, running_var, batches, mean, variance, momentum)
+        if running_mean is not None and running_var is not None and (group or x.numel() > 0):
+            _update(x, running_mean, running_var, batches, moments, momentum)
+        y = affine(centred, torch.rsqrt(moments.variance + eps), weight, bias)
     else:
         assert running_mean is not None
         assert running_var is not None
-        centred, variance = wide - along(running_mean, 1, x), widen(running_var)
-    y = affine(centred, torch.rsqrt(variance + eps), weight, bias)
+        y = _evaluate(wide, running_mean, running_var, weight, bias, eps)
     y = drop_samples(y, path_p, scale_by_keep, generator)
     if residual is not None:
         y = y + residual
-    return drop_elements(activate(y, activation), x, p, generator).to(dtype)
+    return drop_elements(activate(y, (activation, slope)), x, p, generator).to(dtype)
 
 
-def batch_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """x minus its mean, the mean, and the biased variance, for each channel."""
-    dims = [0, *range(2, x.dim())]
-    if x.numel() == 0:
-        return x, x.sum(dims), x.sum(dims)
-    # A large mean does not fit one float, so it is taken out in two parts.
-    coarse = x.detach().mean(dims)
-    x = x - along(coarse, 1, x)
-    fine = x.mean(dims)
-    x = x - along(fine, 1, x)
-    return x, coarse + fine, x.square().mean(dims)
+def _evaluate(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Tensor:
+    if is_exporting():  # runtimes know this op, and fold it into the convolution before it
+        weight, bias = (t if t is None else t.to(x.dtype) for t in (weight, bias))
+        return torch.batch_norm(
+            x, weight, bias, mean.to(x.dtype), variance.to(x.dtype), False, 0.0, eps, False
+        )
+    return affine(x - along(mean, 1, x), torch.rsqrt(widen(variance) + eps), weight, bias)
 
 
 def affine(centred: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -103,8 +110,7 @@ def _update(
     running_mean: Tensor,
     running_var: Tensor,
     batches: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
+    moments: Moments,
     momentum: float | None,
 ) -> None:
     if momentum is not None and torch._C._are_functorch_transforms_active():
@@ -113,10 +119,11 @@ def _update(
             x.detach(), None, None, running_mean, running_var, True, momentum, 1, False
         )
         return
-    count = x.numel() // x.size(1)
+    count, mean, variance = moments
     share = (momentum or 0.0) if momentum is not None or batches is None else 1 / batches.to(mean)
     for running, batch in (running_mean, mean), (running_var, variance * (count / (count - 1))):
-        running.copy_((1 - share) * widen(running) + share * batch.detach())
+        moved = (1 - share) * widen(running) + share * batch.detach()
+        running.copy_(moved.where(count > 1, running) if isinstance(count, Tensor) else moved)
 
 
 def _check(
@@ -126,6 +133,7 @@ def _check(
     weight: Tensor | None,
     bias: Tensor | None,
     training: bool,
+    pooled: bool,
     eps: float,
 ) -> None:
     op = "fastreg.batch_norm"
@@ -133,7 +141,7 @@ def _check(
         raise TypeError(f"{op}: input must be real, got {x.dtype}")
     if x.dim() < 2:
         raise RuntimeError(f"{op}: input must have shape (N, C, ...), got {list(x.shape)}")
-    if training and x.numel() > 0 and x.numel() == x.size(1):
+    if training and not pooled and x.numel() > 0 and x.numel() == x.size(1):
         raise ValueError(
             f"{op}: Expected more than 1 value per channel when training, "
             f"got input size {list(x.shape)}"

@@ -35,14 +35,8 @@ def dropout(
         return x
     check_input("dropout", x, residual)
     check_along("dropout", "bias", bias, -1, x)
-    dtype = result_type(x, bias, residual)
-    y = widen(x.to(dtype))
-    if bias is not None:
-        y = y + bias
-    y = drop_elements(activate(y, parsed), x, p, generator)
-    if residual is not None:
-        y = y + residual
-    return x.copy_(y) if inplace else y.to(dtype)
+    y = fused(x, bias, residual, None, *parsed, p, 0.0, True, generator)
+    return x.copy_(y) if inplace else y
 
 
 def dropout_with_mask(
@@ -82,6 +76,26 @@ def drop_path(
         raise ValueError(
             "fastreg.drop_path: dropping samples needs an input with a batch dimension"
         )
-    dtype = result_type(x, residual)
-    y = drop_samples(widen(x.to(dtype)), p, scale_by_keep, generator)
+    return fused(x, None, residual, None, "none", 0.0, 0.0, p, scale_by_keep, generator)
+
+
+def fused(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    _dim_order: object,
+    activation: str,
+    slope: float,
+    p: float,
+    path_p: float,
+    scale_by_keep: bool,
+    generator: Generator | None,
+) -> Tensor:
+    """See `fastreg._dropout.fused`."""
+    dtype = result_type(x, bias, residual)
+    y = widen(x.to(dtype))
+    if bias is not None:
+        y = y + bias
+    y = drop_elements(activate(y, (activation, slope)), x, p, generator)
+    y = drop_samples(y, path_p, scale_by_keep, generator)
     return (y if residual is None else y + residual).to(dtype)

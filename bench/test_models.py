@@ -1,0 +1,95 @@
+"""Whole training steps of public models: `python -m bench --models`.
+
+Ours is the back end with fastreg's SGD. The peers have `SGD(fused=True)`. A GPU gets larger batches
+and bfloat16 autocast.
+"""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import fastreg
+from fastreg._compile import backend
+
+# Batch sizes on a CPU.
+IMAGES = {
+    "resnet18": 16,
+    "resnet50": 8,
+    "densenet121": 8,
+    "mobilenet_v2": 16,
+    "mobilenet_v3_large": 16,
+    "efficientnet_b0": 16,
+}
+TEXT = {"encoder": 16, "bert": 16, "gpt2": 16}
+WIDTH, HEADS, LAYERS = 256, 4, 4
+
+
+def build(name, batch, side, length):
+    if name in IMAGES:
+        models = pytest.importorskip("torchvision.models")
+        return getattr(models, name)(), torch.randn(batch, 3, side, side)
+    if name == "encoder":
+        layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, batch_first=True)
+        return nn.TransformerEncoder(layer, LAYERS), torch.randn(batch, length, WIDTH)
+    library = pytest.importorskip("transformers")
+    sizes = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": LAYERS}
+    if name == "bert":
+        model = library.BertModel(library.BertConfig(**sizes, intermediate_size=4 * WIDTH))
+    else:
+        model = library.GPT2Model(library.GPT2Config(**sizes, use_cache=False))
+    return model, torch.randint(30000, (batch, length))
+
+
+class Step:
+    def __init__(self, model, x, compiler, kind):
+        model = copy.deepcopy(model)
+        # So small a rate that the work stays the same.
+        self.optimizer = kind(model.parameters(), 1e-6, 0.9, weight_decay=1e-4, fused=True)
+        self.model, self.x = torch.compile(model, backend=compiler) if compiler else model, x
+
+    def forward(self):
+        with torch.autocast("cuda", torch.bfloat16, enabled=self.x.is_cuda):
+            return tree_leaves(self.model(self.x))[0].float().sin().mean()
+
+    def __call__(self):
+        self.forward().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def allocated(call, gpu):
+    """The bytes that `call` has allocated when it returns, and at most."""
+    if gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before, _result = torch.cuda.memory_allocated(), call()
+        return torch.cuda.memory_allocated() - before, torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        _result = call()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    totals = list(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+    return totals[-1], max(totals)
+
+
+@pytest.mark.parametrize("case", [*(f"{m}-{f}" for m in IMAGES for f in ("nchw", "nhwc")), *TEXT])
+def test_step(race, benchmark, pytestconfig, case):
+    option, (name, _, layout) = pytestconfig.option, case.partition("-")
+    gpu = option.gpu and not option.rehearse
+    sizes = (2, 32, 8) if option.rehearse else ((IMAGES | TEXT)[name] * (8 if gpu else 1), 224, 128)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, x = (t.to("cuda" if gpu else "cpu") for t in build(name, *sizes))
+    if layout == "nhwc":
+        model, x = (t.to(memory_format=torch.channels_last) for t in (model, x))
+    ours = Step(model, x, backend, fastreg.optim.SGD)
+    peers = {"eager": Step(model, x, None, torch.optim.SGD)}
+    if not option.no_compile:
+        peers["compile"] = Step(model, x, "inductor", torch.optim.SGD)
+    race("training step", ours, peers, rounds=7)
+    benchmark.extra_info["memory"] = {
+        label: [allocated(step.forward, gpu)[0], allocated(step, gpu)[1]]
+        for label, step in {"ours": ours, **peers}.items()
+    }

@@ -1,0 +1,194 @@
+"""Which steps of a graph become one op. Where there is a doubt, a chain ends, and says why."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fastreg import _backend
+from fastreg._arguments import biased_order, dense_order, is_expanded
+from fastreg._compile.calls import example, full_name, name_of
+from fastreg._compile.effects import Effects, between, thread_in_place_calls, users
+from fastreg._compile.steps import ARGUMENTS, STAGES, Layout, Step, same_shape, steps_ending_at
+
+# A chain is worth an op only with one of these in it.
+ANCHORS = ("batch_norm", "dropout", "drop_path")
+
+
+@dataclass(frozen=True)
+class Chain:
+    op: str
+    steps: tuple[Step, ...]
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return tuple(stage for step in self.steps for stage in step.stages)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return sorted(node for step in self.steps for node in (*step.helpers, step.node))
+
+    @property
+    def layout(self) -> Layout:
+        """A step whose result is laid out like its input leaves the choice to the steps before."""
+        layout: Layout = (dense_order, self.steps[0].input)
+        for step in self.steps:
+            if step.layout and (step is self.steps[0] or step.layout[1] is not step.input):
+                layout = step.layout
+        return (biased_order, layout[1]) if "bias" in self.stages else layout
+
+    def is_in_order(self) -> bool:
+        return self.stages == tuple(stage for stage in STAGES[self.op] if stage in self.stages)
+
+    def arguments(self, dim_order: Any) -> dict[str, Any]:
+        """The op's, in the order of its schema."""
+        found = {"x": self.steps[0].input, "dim_order": dim_order, "generator": None}
+        for arguments in (*ARGUMENTS.values(), *(step.arguments for step in self.steps)):
+            found |= arguments
+        schema = getattr(torch.ops.fastreg, self.op).default._schema
+        return {argument.name: found[argument.name] for argument in schema.arguments}
+
+    def example_order(self) -> tuple[int, ...]:
+        function, node = self.layout
+        return tuple(function(example(node)))
+
+
+class Planner:
+    """Finds a graph's `chains`, and `reasons`: why each of some nodes was not fused."""
+
+    def __init__(self, graph: Graph) -> None:
+        thread_in_place_calls(graph)
+        self.chains: list[Chain] = []
+        self.reasons: dict[Node, str] = {}
+        self.steps = [step for node in graph.nodes for step in steps_ending_at(node)]
+        self._effects = Effects(graph)
+        self._taken: set[Node] = set()
+        self._followers: dict[Node, list[Step]] = defaultdict(list)
+        # One swaps a tensor's memory, and the other brings tangents that no fake value shows.
+        self._spoiler = next(
+            (node for node in graph.nodes if full_name(node) in ("set_", "_enter_dual_level")), None
+        )
+        for step in self.steps:
+            self._followers[step.input].append(step)
+        for step in self.steps:
+            if step.node not in self._taken and step.stages != ("add",):
+                self._grow(step)
+
+    def _grow(self, first: Step) -> None:
+        chain = Chain("batch_norm" if "batch_norm" in first.stages else "dropout", ())
+        candidates, refused = [first], {}
+        while candidates:
+            step = candidates.pop(0)
+            longer = Chain(chain.op, (*chain.steps, step))
+            if step.node in self._taken or not longer.is_in_order():
+                continue
+            if doubt := self._doubt(longer):
+                refused[step.node] = step, doubt
+            else:
+                chain, candidates, refused = longer, list(self._followers[step.node]), {}
+        anchored = any(stage in ANCHORS for stage in chain.stages)
+        for step, doubt in refused.values():
+            if anchored or (step is first and step.stages[0] in ANCHORS):
+                self.reasons.setdefault(step.node, doubt)
+            elif step.stages[0] in ANCHORS:  # it may yet start a chain of its own
+                self.reasons.setdefault(chain.steps[-1].node, doubt)
+        if anchored:
+            self.chains.append(chain)
+            self._taken.update(chain.nodes)
+            for node in chain.nodes:
+                self.reasons.pop(node, None)
+
+    def _doubt(self, chain: Chain) -> str | None:
+        """Why the last step cannot join the others."""
+        if self._spoiler:
+            return f"the graph calls {full_name(self._spoiler)}"
+        return self._tensors(chain) or self._sharing(chain) or self._moving(chain) or _trial(chain)
+
+    def _tensors(self, chain: Chain) -> str | None:
+        step = chain.steps[-1]
+        for argument in (step.input, step.node, *step.arguments.values()):
+            if isinstance(argument, Node) and self._effects.tensor(argument) is None:
+                return "a tensor is not a plain dense one, or is reshaped in place"
+        x = example(step.input)
+        if not _backend.serves(x):
+            return f"there are no kernels for {x.dtype} on {x.device.type}"
+        if step.stages == ("add",):
+            residual = example(step.arguments["residual"])
+            if not same_shape(residual.shape, x.shape) or is_expanded(residual):
+                return "the add broadcasts"
+        if name_of(step.node) == "batch_norm" and not x.is_cpu and _is_permuted(chain, x):
+            return "the result's layout depends on which kernel torch picks"
+        if "bias" in chain.stages:
+            like = example(chain.layout[1])
+            if dense_order(like)[-1] != like.dim() - 1:
+                return "the bias does not lie along the innermost dimension"
+        return None
+
+    def _sharing(self, chain: Chain) -> str | None:
+        effects, step = self._effects, chain.steps[-1]
+        inner = len(chain.steps) > 1
+        if inner and (
+            users(step.input, (step.node, *step.helpers)) or step.input in step.arguments.values()
+        ):
+            return "the value between the two steps has a second user"
+        if step.target and not (inner and step.target is step.input):
+            if not effects.is_private(step.target, step.node):
+                return "it writes in place to a tensor that is visible elsewhere"
+            if not _is_dense(example(step.target)):
+                return "it writes in place to a view with gaps"
+        # The backward pass recomputes a smooth activation's input from more than torch keeps.
+        arguments = chain.arguments(None)
+        if arguments["activation"] not in ("none", "relu", "relu6"):
+            kept = [arguments["residual"]] if chain.op == "batch_norm" else [arguments["bias"]]
+            kept += [arguments["x"]] if "bias" in chain.stages else []
+            if not all(node is None or effects.stays(node, step.node) for node in kept):
+                return "an input that the backward pass would need may be overwritten"
+        return None
+
+    def _moving(self, chain: Chain) -> str | None:
+        """The op runs where its last step stood, so the earlier ones move past what is between."""
+        effects, own = self._effects, chain.nodes
+        for index, step in enumerate(chain.steps):
+            start = min((step.node, *(h for h in step.helpers if step.input in h.args)))
+            nodes = [node for node in between(start, own[-1]) if node not in own]
+            arguments = step.arguments
+            reads = effects.memory(*arguments.values(), *([step.input] if index == 0 else []))
+            state = [arguments.get(name) for name in ("running_mean", "running_var", "batches")]
+            writes = effects.memory(*state) if arguments.get("training") else set()
+            obstacle = effects.obstacle(nodes, reads, writes)
+            if arguments.get("group"):  # ranks with other graphs must keep the same order
+                obstacle = obstacle or next(filter(_is_collective, nodes), None)
+            if obstacle:
+                return f"a call of {full_name(obstacle)} comes between"
+        return None
+
+
+def _trial(chain: Chain) -> str | None:
+    """Runs the op on the fake values, so that its own checks decide what it takes."""
+    expected = example(chain.steps[-1].node)
+    try:
+        arguments = chain.arguments(chain.example_order()).values()
+        with expected.fake_mode, torch.no_grad():
+            result = getattr(torch.ops.fastreg, chain.op)(
+                *(example(a) if isinstance(a, Node) else a for a in arguments)
+            )
+    except (RuntimeError, TypeError, ValueError) as error:
+        return str(error).splitlines()[0]
+    if result.dtype != expected.dtype:
+        return f"its result is {expected.dtype}, and the fused op's would be {result.dtype}"
+    return None
+
+
+def _is_permuted(chain: Chain, x: Tensor) -> bool:
+    return not x.permute(Chain(chain.op, chain.steps[:1]).example_order()).is_contiguous()
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.permute(dense_order(x)).is_contiguous()
+
+
+def _is_collective(node: Node) -> bool:
+    return any(step.arguments.get("group") for step in steps_ending_at(node))

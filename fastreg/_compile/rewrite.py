@@ -1,0 +1,61 @@
+"""Replacing each chain of a graph by one call."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from fastreg import _batch_norm, _dropout
+from fastreg._compile.calls import full_name
+from fastreg._compile.chains import Chain, Planner
+
+_FUNCTIONS = {"batch_norm": _batch_norm.fused, "dropout": _dropout.fused}
+
+
+def rewrite(module: GraphModule, traceable: bool) -> None:
+    """If `traceable`, the graph calls registered ops only, for a compiler that traces it again."""
+    for node, body in checkpoints(module):
+        rewrite(body, traceable)
+        if not traceable:
+            _really_checkpoint(node, body)
+    for chain in Planner(module.graph).chains:
+        _replace(chain, traceable)
+    module.graph.lint()
+    module.recompile()
+
+
+def checkpoints(module: GraphModule) -> Iterator[tuple[Node, GraphModule]]:
+    for node in module.graph.nodes:
+        if node.op == "call_function" and full_name(node) == "tag_activation_checkpoint":
+            yield node, getattr(module, node.args[0].target)
+
+
+def _really_checkpoint(node: Node, body: GraphModule) -> None:
+    """Dynamo's op is a note to a compiler. Run as it is, it recomputes with other random draws."""
+    options = {"use_reentrant": False, **node.kwargs}
+    if "_checkpoint_context_fn" in body.meta:
+        options["context_fn"] = body.meta["_checkpoint_context_fn"]
+
+    def checkpointed(function: GraphModule, *arguments: Any) -> Any:
+        return checkpoint(function.forward, *arguments, **options)  # type: ignore[arg-type]
+
+    node.target, node.kwargs = checkpointed, {}
+
+
+def _replace(chain: Chain, traceable: bool) -> None:
+    """The last node becomes the call, so other chains' references to it stay good."""
+    *earlier, last = chain.nodes
+    graph, x = last.graph, chain.steps[0].input
+    if traceable:
+        target, order = getattr(torch.ops.fastreg, chain.op), chain.example_order()
+    else:  # from the real tensor: a fake one can have other strides
+        function, like = chain.layout
+        with graph.inserting_before(last):
+            target, order = _FUNCTIONS[chain.op], graph.call_function(function, (like,))  # type: ignore[assignment]
+    last.op, last.target, last.kwargs = "call_function", target, {}
+    last.args = tuple(chain.arguments(order).values())
+    for node in reversed(earlier):
+        node.replace_all_uses_with(x)  # what is left reads only the shape
+        graph.erase_node(node)

@@ -1,0 +1,203 @@
+"""The ways in which models spell each step that a fused op can take."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from fastreg._arguments import dense_order
+from fastreg._compile.calls import bind, example, is_in_place, name_of
+from fastreg._compile.effects import is_counter
+
+# A function that gives a result's dimension order, and the node to call it on.
+Layout = tuple[Callable[[Tensor], Sequence[int]], Node]
+
+
+class Step(NamedTuple):
+    stages: tuple[str, ...]
+    input: Node
+    node: Node  # its result
+    arguments: dict[str, Any]  # of the fused op
+    helpers: tuple[Node, ...] = ()  # other nodes that only it needs
+    target: Node | None = None  # what it writes to, if it is in place
+    layout: Layout | None = None  # if not its input's
+
+
+def norm_order(x: Tensor) -> Sequence[int]:
+    """The layout of torch's BatchNorm, on which a later `view` may rely."""
+    rank = x.dim()
+    if x.is_contiguous() or rank not in (4, 5):
+        return tuple(range(rank))
+    last = torch.channels_last if rank == 4 else torch.channels_last_3d
+    if x.is_contiguous(memory_format=last) or suggest_memory_format(x) == last:
+        return (0, *range(2, rank), 1)
+    return tuple(range(rank))
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
+
+
+def steps_ending_at(node: Node) -> Iterator[Step]:
+    """Each way to read `node` as the end of a step."""
+    reader = _READERS.get(name_of(node) or "")
+    if reader is None or not isinstance(example(node), Tensor):
+        return
+    target = node.args[0] if is_in_place(node) and node.args else None
+    if target is None and is_in_place(node):
+        target = node.kwargs.get("input")
+    for step in reader(node):
+        if isinstance(example(step.input), Tensor):
+            yield step._replace(target=None if target in step.helpers else target)  # type: ignore[arg-type]
+
+
+def _batch_norm(node: Node) -> Iterator[Step]:
+    names = "running_mean running_var weight bias training momentum eps"
+    if node.target is torch.batch_norm:
+        names = "weight bias running_mean running_var training momentum eps cudnn_enabled"
+    defaults = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
+    if (arguments := bind(node, f"input {names}", **defaults)) is None:
+        return
+    x = arguments.pop("input")
+    helpers: tuple[Node, ...] = ()
+    arguments.pop("cudnn_enabled", None)
+    if arguments["training"] and is_counter(node.prev) and not node.prev.users:
+        arguments["batches"], helpers = node.prev.args[0], (node.prev,)
+    yield Step(("batch_norm",), x, node, arguments, helpers, layout=(norm_order, x))
+
+
+def _activation(node: Node) -> Iterator[Step]:
+    name = name_of(node)
+    options = {"hardtanh": "min_val max_val", "leaky_relu": "negative_slope", "gelu": "approximate"}
+    found = bind(node, f"input {options.get(name or '', '')} inplace")
+    if found is None:
+        return
+    if name == "hardtanh":
+        name = "relu6" if (found.get("min_val"), found.get("max_val")) == (0, 6) else None
+    if found.get("approximate") == "tanh":
+        name = "gelu_tanh"
+    slope = found.get("negative_slope", 0.01)
+    if name and isinstance(slope, int | float):
+        yield Step(("activation",), found["input"], node, {"activation": name, "slope": slope})
+
+
+def _dropout(node: Node) -> Iterator[Step]:
+    flag = "training" if node.target is torch.nn.functional.dropout else "train"
+    found = bind(node, f"input p {flag} inplace", p=0.5, training=True)
+    # Otherwise it returns its input.
+    if found and found[flag] and isinstance(found["p"], int | float) and found["p"] > 0:
+        yield Step(("dropout",), found["input"], node, {"p": found["p"]})
+
+
+def _operands(node: Any, *names: str) -> list[tuple[Any, Any]]:
+    """The two operands of a call of one of `names`, both ways round."""
+    found = isinstance(node, Node) and name_of(node) in names and bind(node, "input other")
+    if not found or len(found) != 2:
+        return []
+    return [(found["input"], found["other"]), (found["other"], found["input"])]
+
+
+def _add(node: Node) -> Iterator[Step]:
+    pairs = _operands(node, "add")
+    for x, other in pairs:
+        value, added = example(x), example(other)
+        if not (isinstance(value, Tensor) and isinstance(added, Tensor)):
+            return
+        if value.dim() > 1 and same_shape(added.shape, value.shape[-1:]):
+            yield Step(("bias",), x, node, {"bias": other})
+        # A sum has its first operand's layout.
+        yield Step(("add",), x, node, {"residual": other}, layout=(dense_order, pairs[0][0]))
+
+
+def _divisor(node: Any) -> tuple[Any, float | None, tuple[Node, ...]]:
+    """`node` as a quotient by a number: what is divided, the number, and the division."""
+    for x, divisor in _operands(node, "div", "truediv")[:1]:
+        if isinstance(divisor, int | float) and len(node.users) == 1:
+            return x, divisor, (node,)
+    return node, None, ()
+
+
+def _coin(node: Any) -> tuple[Any, tuple[Node, ...]]:
+    """The chance that each of `node`'s elements is 1 and not 0, and the nodes that draw them."""
+    name = name_of(node) if isinstance(node, Node) else None
+    found = name == "bernoulli" and is_in_place(node) and bind(node, "input p", p=0.5)
+    if found and name_of(found["input"]) in ("empty", "new_empty"):
+        return found["p"], (found["input"], node)
+    if name == "floor" and len(node.args) == 1:  # floor(keep + rand(...))
+        for keep, uniform in _operands(node.args[0], "add"):
+            drawn = isinstance(uniform, Node) and name_of(uniform) == "rand"
+            if drawn and "generator" not in uniform.kwargs:
+                return keep, (uniform, node.args[0], node)
+    return None, ()
+
+
+def _drop_path(node: Node) -> Iterator[Step]:
+    """x * (coin / keep) as in torchvision and timm, or (x / keep) * coin as in transformers."""
+    for branch, factor in _operands(node, "mul"):
+        coin, divisor, division = _divisor(factor)
+        keep, draws = _coin(coin)
+        if not isinstance(keep, int | float) or any(len(draw.users) > 1 for draw in draws):
+            continue
+        x = branch
+        if divisor is None and _divisor(branch)[1] == keep and not is_in_place(branch):
+            x, divisor, division = _divisor(branch)
+        value = example(x)
+        if not isinstance(value, Tensor) or value.dim() == 0 or divisor not in (None, keep):
+            continue
+        one_each = same_shape(example(coin).shape, [value.size(0)] + [1] * (value.dim() - 1))
+        if one_each and divisor != 0 and keep < 1:
+            arguments = {"path_p": 1 - keep, "scale_by_keep": divisor is not None}
+            yield Step(("drop_path",), x, node, arguments, (*draws, *division))
+
+
+def _own_op(node: Node) -> Iterator[Step]:
+    """A call from one of fastreg's modules or functions, which may have room for more."""
+    schema = node.target.default._schema  # type: ignore[union-attr]
+    found = bind(node, " ".join(argument.name for argument in schema.arguments))
+    if found is None or found["generator"] is not None:
+        return
+    norm = "weight" in found
+    present = {
+        "batch_norm": norm,
+        "bias": not norm and found["bias"] is not None,
+        "activation": found["activation"] != "none",
+        "dropout": found["p"] > 0,
+        "drop_path": found["path_p"] > 0,
+        "add": found["residual"] is not None,
+    }
+    stages = tuple(stage for stage in STAGES["batch_norm" if norm else "dropout"] if present[stage])
+    arguments = {name: found[name] for stage in stages for name in ARGUMENTS[stage]}
+    if stages:
+        yield Step(stages, found["x"], node, arguments)
+
+
+# What each op computes, in order.
+STAGES = {
+    "batch_norm": ("batch_norm", "drop_path", "add", "activation", "dropout"),
+    "dropout": ("bias", "activation", "dropout", "drop_path", "add"),
+}
+# The op's arguments for each stage, with the values that they have unless a step gives others.
+ARGUMENTS: dict[str, dict[str, Any]] = {
+    "batch_norm": dict.fromkeys(["running_mean", "running_var", "batches", "weight", "bias"])
+    | {"training": False, "momentum": None, "eps": 0.0, "group": "", "ranks": 1},
+    "bias": {"bias": None},
+    "activation": {"activation": "none", "slope": 0.0},
+    "dropout": {"p": 0.0},
+    "drop_path": {"path_p": 0.0, "scale_by_keep": True},
+    "add": {"residual": None},
+}
+_READERS: dict[str, Callable[[Node], Iterator[Step]]] = {
+    "batch_norm": _batch_norm,
+    "dropout": _dropout,
+    "add": _add,
+    "mul": _drop_path,
+    "fastreg.batch_norm": _own_op,
+    "fastreg.dropout": _own_op,
+    **dict.fromkeys(
+        ["relu", "relu6", "hardtanh", "leaky_relu", "silu", "gelu", "hardswish"], _activation
+    ),
+}

@@ -1,0 +1,100 @@
+"""What the torch.compile back end would make of a model."""
+
+import contextlib
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+
+class Site(NamedTuple):
+    place: str  # the module that makes the call, or else the line
+    steps: tuple[str, ...]  # such as ("batch_norm", "add", "relu")
+    reason: str | None = None  # why it is left as it was
+
+
+@dataclass
+class Explanation:
+    """Printing it gives a summary."""
+
+    fused: list[Site] = field(default_factory=list)  # each runs as one fastreg op
+    left: list[Site] = field(default_factory=list)
+    graph_breaks: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = []
+        for title, sites in ("Fused", self.fused), ("Left as it was", self.left):
+            places = defaultdict(list)
+            for site in sites:
+                because = f", because {site.reason}" if site.reason else ""
+                places[" + ".join(site.steps) + because].append(site.place)
+            lines.append(f"{title}: {len(sites)}")
+            for what, where in places.items():
+                shown = ", ".join(where[:3]) + ", ..." * (len(where) > 3)
+                lines.append(f"{len(where):5} {what} ({shown})")
+        if self.graph_breaks:
+            lines.append("Nothing is fused across a graph break, or in code that Dynamo skips:")
+            lines += [f"      {reason}" for reason in self.graph_breaks]
+        return "\n".join(lines)
+
+
+def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Explanation:
+    """List what `torch.compile(model, backend="fastreg")` fuses, what it does not, and why.
+
+    It calls `model(*inputs, **keywords)` once, in its current mode, and leaves the model, the
+    inputs and torch's generators as they were. Like `torch._dynamo.explain`, it clears
+    `torch.compile`'s caches.
+    """
+    from torch._dynamo.utils import counters
+
+    from fastreg._compile.report import survey
+
+    model = getattr(model, "_orig_mod", model)
+    owner = getattr(model, "__self__", model)
+    if not isinstance(owner, nn.Module):
+        raise TypeError(
+            f"fastreg.explain: model must be a module or one of its methods, got {model!r}"
+        )
+    found = Explanation()
+
+    def record(graph: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
+        for site in survey(graph):
+            (found.left if site.reason else found.fused).append(site)
+        return graph.forward
+
+    inputs, keywords = tree_map_only(Tensor, Tensor.clone, (inputs, keywords))
+    before = counters["graph_break"].copy()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with _restoring(owner), torch.random.fork_rng(gpus):
+        torch.compiler.reset()  # else Dynamo may have compiled this code too often to do it again
+        try:
+            torch.compile(model, backend=record)(*inputs, **keywords)
+        finally:
+            torch.compiler.reset()
+    found.graph_breaks = [text.splitlines()[0] for text in counters["graph_break"] - before]
+    return found
+
+
+@contextlib.contextmanager
+def _restoring(model: nn.Module) -> Iterator[None]:
+    """Not a deep copy, which fails for FSDP, process groups and weight_norm."""
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise ValueError("fastreg.explain: the model has lazy modules; run it once first")
+    values = [tensor.detach().clone() for tensor in tensors]
+    holders: list[Any] = [vars(module) for module in model.modules()]
+    holders += [v for holder in holders for v in holder.values() if isinstance(v, dict | list)]
+    contents = [copy.copy(holder) for holder in holders]
+    try:
+        yield
+    finally:
+        for holder, content in zip(holders, contents, strict=True):
+            holder.clear()
+            (holder.extend if isinstance(holder, list) else holder.update)(content)
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.data.copy_(value)

@@ -1,0 +1,61 @@
+"""DTensor parameters, as FSDP2 has them: the kernels step each rank's own shards."""
+
+import math
+import sys
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from fastreg import _backend
+from fastreg.reference._sgd import SgdOptions
+
+Pending = list[tuple[Any, SgdOptions]]
+
+
+def step_shards(
+    pending: Pending, state: dict[Tensor, Any], grad_scale: Tensor | None, found_inf: Tensor | None
+) -> Pending:
+    """Step the DTensors that need no communication, and return the other parameters."""
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import
+    if module is None or _backend.extension is None:
+        return pending
+    rest, owners, local_state = [], {}, {}
+    shards: dict[int, tuple[list[Tensor], SgdOptions]] = {}  # by group
+    for param, options in pending:
+        tensors: dict[str, Any] = {
+            k: t for k, t in state.get(param, {}).items() if isinstance(t, Tensor)
+        }
+        if not _is_local(module.DTensor, param, options, [param.grad, *tensors.values()]):
+            rest.append((param, options))
+            continue
+        shard = param._local_tensor.detach()
+        shard.grad = param.grad._local_tensor.detach()
+        local_state[shard] = {name: tensor._local_tensor for name, tensor in tensors.items()}
+        owners[shard] = param
+        shards.setdefault(id(options), ([], options))[0].append(shard)
+
+    groups = list(shards.values())
+    for shard, options in _backend.extension.sgd_step(groups, local_state, grad_scale, found_inf):
+        rest.append((owners.pop(shard), options))
+    for shard, param in owners.items():
+        for name, local in local_state[shard].items():
+            if name not in state[param] or state[param][name]._local_tensor is not local:
+                state[param][name] = module.DTensor.from_local(
+                    local, param.device_mesh, param.placements,
+                    shape=param.shape, stride=param.stride(),
+                )  # fmt: skip
+    increment_version(owners.values())
+    return rest
+
+
+def _is_local(kind: type, param: Any, options: SgdOptions, others: list[Any]) -> bool:
+    """Whether the gradient and state are cut as the parameter is, and no max-norm row is cut."""
+    if not all(isinstance(t, kind) for t in (param, *others)):
+        return False
+    if any(t.placements != param.placements for t in others):
+        return False
+    whole_rows = math.isfinite(options.max_norm)
+    return not any(
+        cut.is_partial() or (whole_rows and getattr(cut, "dim", 0) != 0) for cut in param.placements
+    )
