@@ -28,7 +28,7 @@ def main() -> int:
         return status
 
     hardware, families = report.read(rows)
-    table = report.table(hardware, families)
+    table = report.table(hardware, families, any(a.startswith("--sweep") for a in pytest_args))
     (args.out / "table.md").write_text(table + "\n")
     report.chart(hardware, families, args.out / "chart.png")
     print(f"{table}\n\nThe rows, the table and the chart are in {args.out}")

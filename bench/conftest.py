@@ -20,6 +20,8 @@ def pytest_addoption(parser):
     parser.addoption("--models", action="store_true", help="time whole training steps instead")
     parser.addoption("--sweep", type=int, metavar="SEED", help="time cases drawn from a seed")
     parser.addoption("--cases", type=int, default=300, help="how many --sweep draws")
+    parser.addoption("--scale", type=int, default=1, help="make --sweep's cases this much larger")
+    parser.addoption("--memory", action="store_true", help="with --sweep: peak memory too")
     parser.addoption("--rehearse", action="store_true", help="with --gpu: tiny, and on the CPU")
 
 

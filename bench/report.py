@@ -15,8 +15,7 @@ class Row:
     bytes: int
     stock: list[str]
     seconds: dict[str, list[float]]  # each contender's quartiles
-    # Each contender's bytes: held for the backward pass, and at the peak.
-    memory: dict[str, list[int]] = field(default_factory=dict)
+    memory: dict[str, int] = field(default_factory=dict)  # bytes, by column
 
     def ratio(self, name: str) -> float:
         return self.seconds[name][1] / self.seconds["ours"][1]
@@ -25,11 +24,13 @@ class Row:
     def speedup(self) -> float:
         return min(map(self.ratio, self.stock))
 
-    def cells(self, columns: list[str]) -> list[str]:
+    def cells(self, columns: list[str], rated: bool) -> list[str]:
         low, median, high = self.seconds["ours"]
         rate = f"{self.bytes / median / 1e9:.0f}" if self.bytes else ""
         ratios = [f"{self.ratio(name):.2f}x" if name in self.seconds else "" for name in columns]
-        return [self.case, f"{median * 1e6:.0f}", f"{(high - low) / median:.0%}", rate, *ratios]
+        time = [f"{median * 1e6:.{int(median < 1e-5)}f}", f"{(high - low) / median:.0%}"]
+        megabytes = [f"{size / 1e6:.0f}" for size in self.memory.values()]
+        return [self.case, *time, *[rate] * rated, *ratios, *megabytes]
 
 
 def read(path: Path) -> tuple[str, dict[str, list[Row]]]:
@@ -46,17 +47,18 @@ def mean_speedup(rows: list[Row]) -> float:
     return statistics.geometric_mean(row.speedup for row in rows)
 
 
-def table(hardware: str, families: dict[str, list[Row]]) -> str:
-    """Markdown. The others are given as their time over fastreg's."""
-    timed = {name for rows in families.values() for row in rows for name in row.seconds}
-    columns = [name for name in COLUMNS if name in timed]
+def table(hardware: str, families: dict[str, list[Row]], worst_first: bool) -> str:
+    """Markdown. The others are given as their time over fastreg's, and memory in MB."""
+    cases = [(family, row) for family, rows in families.items() for row in rows]
+    if worst_first:
+        cases.sort(key=lambda case: case[1].speedup)
+    columns = [name for name in COLUMNS if any(name in row.seconds for _, row in cases)]
+    rates = ["GB/s"] * any(row.bytes for _, row in cases)
     lines = [hardware, ""]
     lines += markdown(
-        ["Family", "Case", "us", "Spread", "GB/s", *columns],
-        [[family, *row.cells(columns)] for family, rows in families.items() for row in rows],
+        ["Family", "Case", "us", "Spread", *rates, *columns, *cases[0][1].memory],
+        [[family, *row.cells(columns, bool(rates))] for family, row in cases],
     )
-    if any(row.memory for rows in families.values() for row in rows):
-        lines += ["", *memory_table([row for rows in families.values() for row in rows])]
     lines += [""]
     lines += markdown(
         ["Against the fastest stock way", "Cases", "Geometric mean", "Worst", "Best"],
@@ -67,15 +69,6 @@ def table(hardware: str, families: dict[str, list[Row]]) -> str:
         ],
     )
     return "\n".join(lines)
-
-
-def memory_table(rows: list[Row]) -> list[str]:
-    names = list(rows[0].memory)
-    columns = [(kind, k, name) for k, kind in enumerate(["Held", "Peak"]) for name in names]
-    return markdown(
-        ["MB", *(f"{kind}, {name}" for kind, _, name in columns)],
-        [[r.case, *(f"{r.memory[name][k] / 1e6:.0f}" for _, k, name in columns)] for r in rows],
-    )
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> list[str]:

@@ -5,7 +5,6 @@ and bfloat16 autocast.
 """
 
 import copy
-import itertools
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import fastreg
+from bench.memory import allocated
 from fastreg._compile import backend
 
 # Batch sizes on a CPU.
@@ -61,19 +61,6 @@ class Step:
         self.optimizer.zero_grad()
 
 
-def allocated(call, gpu):
-    """The bytes that `call` has allocated when it returns, and at most."""
-    if gpu:
-        torch.cuda.reset_peak_memory_stats()
-        before, _result = torch.cuda.memory_allocated(), call()
-        return torch.cuda.memory_allocated() - before, torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        _result = call()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    totals = list(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
-    return totals[-1], max(totals)
-
-
 @pytest.mark.parametrize("case", [*(f"{m}-{f}" for m in IMAGES for f in ("nchw", "nhwc")), *TEXT])
 def test_step(race, benchmark, pytestconfig, case):
     option, (name, _, layout) = pytestconfig.option, case.partition("-")
@@ -89,7 +76,7 @@ def test_step(race, benchmark, pytestconfig, case):
     if not option.no_compile:
         peers["compile"] = Step(model, x, "inductor", torch.optim.SGD)
     race("training step", ours, peers, rounds=7)
-    benchmark.extra_info["memory"] = {
-        label: [allocated(step.forward, gpu)[0], allocated(step, gpu)[1]]
-        for label, step in {"ours": ours, **peers}.items()
-    }
+    steps = {"ours": ours, **peers}
+    held = {f"Held, {name}": allocated(step.forward, gpu)[0] for name, step in steps.items()}
+    peaks = {f"Peak, {name}": allocated(step, gpu)[1] for name, step in steps.items()}
+    benchmark.extra_info["memory"] = held | peaks
