@@ -102,12 +102,6 @@ def dense_order(x: Tensor) -> tuple[int, ...]:
     return tuple(order)
 
 
-def biased_order(x: Tensor) -> tuple[int, ...]:
-    """As `dense_order`, but the kernels take a bias along the innermost dimension only."""
-    order = dense_order(x)
-    return order if not order or order[-1] == len(order) - 1 else tuple(range(len(order)))
-
-
 def is_exporting() -> bool:
     # Dynamo in torch 2.11 takes is_exporting() to be always true. Newer releases have no flag.
     return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()

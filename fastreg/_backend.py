@@ -84,9 +84,7 @@ def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     compiling = torch.compiler.is_compiling()
     if is_exporting() if compiling else torch._C._is_tracing():
         return None
-    if not serves(x):
-        return None
-    return torch.ops.fastreg if compiling else extension
+    return (torch.ops.fastreg if compiling else extension) if serves(x) else None
 
 
 @functools.cache

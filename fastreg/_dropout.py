@@ -10,7 +10,6 @@ from torch import Generator, Tensor
 from fastreg import _backend, _fx
 from fastreg._arguments import (
     ActivationLike,
-    biased_order,
     dense_order,
     dropout_options,
     probability,
@@ -60,7 +59,7 @@ def dropout(
     p, (name, slope) = dropout_options(x, p, training, inplace, activation)
     if p == 0 and bias is None and residual is None and name == "none":
         return x
-    order = dense_order(x) if bias is None else biased_order(x)
+    order = dense_order(x)
     arguments = (x, bias, residual, order, name, slope, p, 0.0, True, generator)
     direct = inplace and not torch.compiler.is_compiling()
     y: Tensor = kernels.dropout_(*arguments) if direct else kernels.dropout(*arguments)

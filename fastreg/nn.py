@@ -72,17 +72,21 @@ def _normalize(
         norm._check_input_dim(x)
     elif _fx.is_leaf(norm, x):
         return _fx.record_module(norm, x)
-    mean = variance = batches = None
+    try:  # a module's __getattr__ costs more than a small kernel
+        weights, buffers = norm._parameters, norm._buffers
+        weight, bias, batches = weights["weight"], weights["bias"], buffers["num_batches_tracked"]
+        mean, variance = buffers["running_mean"], buffers["running_var"]
+    except KeyError:  # pruned or parametrized
+        weight, bias, batches = norm.weight, norm.bias, norm.num_batches_tracked
+        mean, variance = norm.running_mean, norm.running_var
     training = norm.training
     ranks = _ranks(norm.process_group) if training and isinstance(norm, _SYNCED) else _ALONE
-    if not training or norm.track_running_stats:
-        mean, variance = norm.running_mean, norm.running_var
-        if training:
-            batches = norm.num_batches_tracked
-        else:
-            training = mean is None and variance is None
+    if not training:
+        training, batches = mean is None and variance is None, None
+    elif not norm.track_running_stats:
+        mean = variance = batches = None
     return _batch_norm.fused(
-        x, mean, variance, batches, norm.weight, norm.bias, residual, training,
+        x, mean, variance, batches, weight, bias, residual, training,
         norm.momentum, norm.eps, None, *activation, p, path_p, scale_by_keep, None, *ranks,
     )  # fmt: skip
 
@@ -214,15 +218,21 @@ _NORMS = (
 )
 
 
-def _is_watched(child: torch.nn.Module | None) -> bool:
-    """Whether skipping a call of `child` would skip a user's code."""
-    return child is not None and bool(
-        child._forward_hooks
-        or child._forward_pre_hooks
-        or child._backward_hooks
-        or child._backward_pre_hooks
-        or "forward" in child.__dict__
-    )
+def _is_watched(parent: torch.nn.Module) -> bool:
+    """Whether skipping the calls of NormAct's children would skip a user's code."""
+    for child in parent._modules.values():
+        if child is not None and (
+            child._forward_hooks
+            or child._forward_pre_hooks
+            or child._backward_hooks
+            or child._backward_pre_hooks
+            or "forward" in child.__dict__
+        ):
+            return True
+    plain = parent.__dict__.get  # where a step is that is a function and no module
+    if plain("activation") or plain("dropout") or plain("drop_path"):
+        return True
+    return bool(_module._has_any_global_hook())
 
 
 class NormAct(torch.nn.Module):
@@ -262,16 +272,15 @@ class NormAct(torch.nn.Module):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if _fx.is_leaf(self, x):
             return _fx.record_module(self, x, residual)
-        norm, path, activation, dropout = self.norm, self.drop_path, self.activation, self.dropout
-        known = known_activation(activation)
+        child = self._modules.get
+        norm, path, dropout = child("norm"), child("drop_path"), child("dropout")
+        known = known_activation(child("activation"))
         if (
             known is not None
             and type(norm) in _NORMS
             and (path is None or type(path) is DropPath)
             and (dropout is None or type(dropout) in (Dropout, torch.nn.Dropout))
-            and not (_is_watched(norm) or _is_watched(activation))
-            and not (_is_watched(path) or _is_watched(dropout))
-            and not (_module._has_any_global_hook() or _fx.is_traced(x))
+            and not (_is_watched(self) or _fx.is_traced(x))
         ):
             assert isinstance(norm, _BatchNorm)
             p = 0.0 if dropout is None else _rate("dropout", dropout)
@@ -280,15 +289,15 @@ class NormAct(torch.nn.Module):
             scale = bool(path.scale_by_keep)
             return _normalize(norm, x, residual, known, p, _rate("drop_path", path), scale)
 
-        x = norm(x)
-        if path is not None:
-            x = path(x)
+        x = self.norm(x)
+        if self.drop_path is not None:
+            x = self.drop_path(x)
         if residual is not None:
             x = x + residual
-        if activation is not None:
-            x = activation(x)
-        if dropout is not None:
-            x = dropout(x)
+        if self.activation is not None:
+            x = self.activation(x)
+        if self.dropout is not None:
+            x = self.dropout(x)
         return x  # type: ignore[no-any-return]
 
 

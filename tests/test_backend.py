@@ -145,6 +145,7 @@ SPELLINGS = {
     # A later view() relies on the layout that torch would have given.
     "(r + F.dropout(x.transpose(2, 3))).view(-1)": "dropout add",
     "m.bn(x.transpose(2, 3)).relu()": "bn relu",
+    "F.dropout(x.transpose(2, 3) + m.b)": "bias dropout",
     "r.transpose(2, 3) + m.bn(x)": "bn add",
     "m.bn(x.contiguous(memory_format=torch.channels_last)) + r": "bn add",
 }
@@ -179,7 +180,6 @@ TRAPS = {
     "m.bn(x) * x.new_empty(4, 1, 1, 1).bernoulli_(0.5).div_(0.7)": "bn",
     "m.bn(x) * x.new_empty(4, 3, 1, 1).bernoulli_(0.5)": "bn",
     "F.dropout(x, 0.0), F.dropout(r, training=False)": "",
-    "F.dropout(x.transpose(2, 3) + m.b)": "dropout",
     "F.dropout2d(x)": "",
     "F.scaled_dot_product_attention(x, r, r, dropout_p=0.3)": "",
     # Something between two steps.

@@ -48,7 +48,6 @@ template <class V>
 struct Curve {
   using S = typename Math<V>::Scalar;
   static constexpr bool kGate = false;
-  static constexpr S kSqrtHalf = 0.70710678118654752440;
   static constexpr S kNormalPeak = 0.39894228040143267794;  // 1 / sqrt(2 pi)
   // (1 + tanh(u)) / 2 = sigmoid(2u), and for GELU 2u = z * (kLinear + kCubic * z^2).
   static constexpr S kLinear = 1.59576912160573071176;
@@ -60,34 +59,35 @@ struct Curve {
   FASTREG_INLINE explicit Curve(Activation a) : kind(a.kind), slope(static_cast<S>(a.slope)) {}
 
   FASTREG_INLINE V value(V z) const {
-    if (kind == Activation::LeakyRelu) return z > V{} ? z : z * slope;
+    if (kind == Activation::Silu) return times_sigmoid(z, z);
+    if (kind == Activation::Gelu) return z * Math<V>::normal_cdf(z);
     if (kind == Activation::Hardswish) return z * (clamp(z + 3, V{}, splat<V>(6)) * S(1.0 / 6));
-    if (kind == Activation::Gelu) return z * normal_cdf(z);
-    return z / (Math<V>::exp(-logit(z)) + 1);
+    if (kind == Activation::LeakyRelu) return z > V{} ? z : z * slope;
+    return times_sigmoid(z, cubic(z, kCubic));
   }
 
   FASTREG_INLINE V gradient(V z, V g) const {
-    if (kind == Activation::LeakyRelu) return z > V{} ? g : g * slope;
+    if (kind == Activation::Silu) return through_sigmoid(g, z, z);
+    if (kind == Activation::Gelu) {
+      return g * madd(z * kNormalPeak, Math<V>::exp(z * z * S(-0.5)), Math<V>::normal_cdf(z));
+    }
     if (kind == Activation::Hardswish) {
       return z <= -3 ? V{} : z >= 3 ? g : g * madd(z, splat<V>(1.0 / 3), splat<V>(0.5));
     }
-    if (kind == Activation::Gelu) {
-      const V x = z * kSqrtHalf;  // as in normal_cdf, so that the two can share an exponential
-      return g * madd(z * kNormalPeak, Math<V>::exp(-(x * x)), normal_cdf(z));
-    }
-    const V s = 1 / (Math<V>::exp(-logit(z)) + 1);
-    const V rate = kind == Activation::Silu ? z : cubic(z, 3 * kCubic);  // z * logit'(z)
-    return g * s * madd(rate, 1 - s, splat<V>(1));
+    if (kind == Activation::LeakyRelu) return z > V{} ? g : g * slope;
+    return through_sigmoid(g, cubic(z, kCubic), cubic(z, 3 * kCubic));
   }
 
  private:
   static FASTREG_INLINE V cubic(V z, S c) {
     return z * madd(z * z, splat<V>(c), splat<V>(kLinear));
   }
-  static FASTREG_INLINE V normal_cdf(V z) {
-    return madd(Math<V>::erf(z * kSqrtHalf), splat<V>(0.5), splat<V>(0.5));
+  static FASTREG_INLINE V times_sigmoid(V z, V logit) { return z / (Math<V>::exp(-logit) + 1); }
+  // g times the derivative of z * sigmoid(logit(z)), where rate = z * logit'(z).
+  static FASTREG_INLINE V through_sigmoid(V g, V logit, V rate) {
+    const V s = times_sigmoid(splat<V>(1), logit);
+    return g * s * madd(rate, 1 - s, splat<V>(1));
   }
-  FASTREG_INLINE V logit(V z) const { return kind == Activation::Silu ? z : cubic(z, kCubic); }
 };
 
 // Calls `f` with the functor for `a`.

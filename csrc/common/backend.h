@@ -76,8 +76,8 @@ struct DropPath {
 struct DropoutForward {
   int64_t numel;
   Array x;
-  Array bias;  // along the innermost dimension
-  int64_t bias_size;
+  Array bias;
+  Axis bias_axis;
   Activation activation;
   Mask mask;
   DropPath path;
@@ -90,7 +90,7 @@ struct DropoutBackward {
   Array grad_y;
   Array x;  // with bias, present only if there is an activation to recompute
   Array bias;
-  int64_t bias_size;
+  Axis bias_axis;
   Activation activation;
   Mask mask;
   DropPath path;

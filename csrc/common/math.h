@@ -16,6 +16,8 @@
 
 namespace fastreg {
 
+inline constexpr double kSqrtHalf = 0.70710678118654752440;
+
 // The operations that have no operator. A back end specialises this for its vector types.
 template <class V>
 struct Math {
@@ -25,7 +27,9 @@ struct Math {
   static FASTREG_INLINE V larger(V a, V b) { return a > b ? a : b; }
   static FASTREG_INLINE V smaller(V a, V b) { return a < b ? a : b; }
   static FASTREG_INLINE V exp(V x) { return std::exp(x); }
-  static FASTREG_INLINE V erf(V x) { return std::erf(x); }
+  static FASTREG_INLINE V normal_cdf(V z) {
+    return fma(std::erf(z * V(kSqrtHalf)), V(0.5), V(0.5));
+  }
 
   // The largest power of two in |x|, or zero if x is subnormal. For float only.
   static FASTREG_INLINE V binade(V x) {

@@ -90,11 +90,12 @@ void batch_statistics(const BatchNormForward& a, const Group& group, const Table
   const Saved<A> saved(a, group);
   const double count = a.numel / a.channels.size, share = 1 / count, eps = a.eps;
   const double unbiased = a.pool.own ? 1 : count / (count - 1);
-  const auto body = [x = static_cast<const T*>(a.x.data)](int64_t i, int n, Coefficients<A, 1> k)
-                        FASTREG_LAMBDA {
-                          const Vec<A> d = load(x + i, n) - k[kMean];
-                          return Terms<A, 2>{d, d * d};
-                        };
+  const auto body = [x = static_cast<const T*>(a.x.data), near = group.near(sizeof(T))](
+                        int64_t i, int n, Coefficients<A, 1> k) FASTREG_LAMBDA {
+    prefetch(x, i + near);
+    const Vec<A> d = load(x + i, n) - k[kMean];
+    return Terms<A, 2>{d, d * d};
+  };
   choose_pivots<T>(a, group, saved.mean_high);
   for (bool retried = false;; retried = true) {
     std::copy_n(saved.mean_high, group.channels, table[kMean]);
@@ -149,7 +150,7 @@ void running_statistics(const BatchNormForward& a, const Group& group) {
 
 // The common epilogues have loops of their own, with the tests for everything else compiled out.
 enum class Form {
-  Plain,     // only a gate, or not even that
+  Plain,     // only an activation, or not even that
   Shortcut,  // a residual and then a gate, whose bits are in the mask
   General,
 };
@@ -205,10 +206,7 @@ void with_epilogue(const BatchNorm& a, bool plain, bool shortcut, F f) {
   const bool drops = a.mask.p > 0 || a.path.uniform;
   if (shortcut && !drops) return f(Epilogue<T, Gate<V>, Form::Shortcut>(a));
   with_activation<V>(a.activation, [&]<class Act>(Act) {
-    if constexpr (!std::is_same_v<Act, Curve<V>>) {
-      if (plain && !drops && !a.residual && !a.mask.bits)
-        return f(Epilogue<T, Act, Form::Plain>(a));
-    }
+    if (plain && !drops && !a.residual && !a.mask.bits) return f(Epilogue<T, Act, Form::Plain>(a));
     f(Epilogue<T, Act, Form::General>(a));
   });
 }
@@ -217,8 +215,8 @@ template <class T>
 void forward(const BatchNormForward& a, const Group& group, double momentum) {
   using A = Arithmetic<T>;
   const auto* x = static_cast<const T*>(a.x.data);
-  const Output<T> y(a.y, a.numel);
-  const int64_t ahead = group.lookahead(), next_run = group.tile.stride;
+  const int64_t near = group.near(sizeof(T)), far = a.training ? group.far(sizeof(T)) : near;
+  const Output<T> y(a.y, a.numel, near);
   const Table<A> table(group, 3);
   if (a.pool.all) {
     pooled_statistics<A>(a, group, momentum);
@@ -232,8 +230,8 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
 
   with_epilogue<T>(a, true, a.mask.gate && a.residual, [&](auto epilogue) {
     const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
-      prefetch(x, i + ahead);
-      if (epilogue.adds()) prefetch(epilogue.residual, i + next_run);
+      prefetch<false>(x, i + far);
+      if (epilogue.adds()) prefetch(epilogue.residual, i + near);
       y.store(i, epilogue.forward(i, n, madd(load(x + i, n) - k[kMean], k[kScale], k[kShift])), n);
     };
     for_each_tile(group, [&](Tile tile) { map_tile<3>(group, tile, table, body); });
@@ -263,45 +261,69 @@ void gradient_rows(const BatchNormBackward& a, const Group& group, const double*
   table.spread(kSlope, kOffset + 1);
 }
 
+template <class T, class E, class A>
+void input_gradient(const BatchNormBackward& a, const Group& group, const Table<A>& table,
+                    E epilogue, Array from, Array to_residual) {
+  using V = Vec<A>;
+  const auto *x = static_cast<const T*>(a.x.data), *grad_y = static_cast<const T*>(from.data);
+  const int64_t near = group.near(sizeof(T)), far = group.far(sizeof(T));
+  const Output<T> grad_x(a.grad_x, a.numel, near, from.data == a.grad_x.data);
+  const Output<T> grad_residual(to_residual, a.numel, near);
+  // In eval mode an element's gradient depends on no other, not even on a NaN.
+  const auto body = [=, centres = a.training ? ~0u : 0](
+                        int64_t i, int n, Coefficients<A, 5> k) mutable FASTREG_LAMBDA {
+    const V d = load(x + i, n) - k[kMean];
+    const V g =
+        epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n), grad_residual);
+    grad_x.store(i, madd(g, k[kScale], where_bits(centres, madd(d, k[kSlope], k[kOffset]))), n);
+    prefetch<false>(x, i + far), prefetch<false>(grad_y, i + far);
+  };
+  for_each_tile(group, [&](Tile tile) { map_tile<5>(group, tile, table, body); });
+}
+
 template <class T>
 void backward(const BatchNormBackward& a, const Group& group) {
   using A = Arithmetic<T>;
   using V = Vec<A>;
-  const auto* x = static_cast<const T*>(a.x.data);
-  const auto* grad_y = static_cast<const T*>(a.grad_y.data);
-  const Output<T> grad_x(a.grad_x, a.numel), grad_residual(a.grad_residual, a.numel);
-  const int64_t ahead = group.lookahead();
+  const auto *x = static_cast<const T*>(a.x.data), *grad_y = static_cast<const T*>(a.grad_y.data);
+  const int64_t near = group.near(sizeof(T));
   const Table<A> table(group, 5);
   normalize_rows(a, group, table);
 
-  with_epilogue<T>(a, !grad_residual, a.mask.bits && !a.activation.kind, [&](auto epilogue) {
-    if (a.pool.all) {
-      const double* const row = a.pool.all + group.first;
-      gradient_rows(a, group, row + a.channels.size, row + 2 * a.channels.size, *row, table);
-    } else if (a.needs_sums()) {
-      const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
-        const V d = load(x + i, n) - k[kMean];
-        const V g =
-            epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n), {{}, 0});
-        return Terms<A, 2>{g, g * d};
-      };
-      const Scratch<double> sums = sum_channels<3, 2>(group, table, body);
-      share_sums(a, group, sums);
-      gradient_rows(a, group, sums[0], sums[1], a.numel / a.channels.size, table);
-    }
-    if (!grad_x) return;
-    const auto body = [=, training = a.training](int64_t i, int n,
-                                                 Coefficients<A, 5> k) mutable FASTREG_LAMBDA {
-      const V d = load(x + i, n) - k[kMean];
-      const V g = epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n),
-                                    grad_residual);
-      // In eval mode an element's gradient depends on no other, not even on a NaN.
-      const V centring = training ? madd(d, k[kSlope], k[kOffset]) : V{};
-      grad_x.store(i, madd(g, k[kScale], centring), n);
-      prefetch(x, i + ahead), prefetch(grad_y, i + ahead);
-    };
-    for_each_tile(group, [&](Tile tile) { map_tile<5>(group, tile, table, body); });
-  });
+  const bool shortcut = a.mask.bits && !a.activation.kind;
+  with_epilogue<T>(
+      a, !a.grad_residual, shortcut, [&]<class Act, Form kForm>(Epilogue<T, Act, kForm> epilogue) {
+        // Where no rounding is in the way, the first pass leaves its costly gradient for the
+        // second.
+        constexpr bool kLeaves = std::is_same_v<Act, Curve<V>> && std::is_same_v<T, A>;
+        const bool leaves = kLeaves && a.grad_x && a.needs_sums() && !a.pool.all &&
+                            a.activation.kind != Activation::LeakyRelu &&
+                            a.activation.kind != Activation::Hardswish;
+        if (a.pool.all) {
+          const double* const row = a.pool.all + group.first;
+          gradient_rows(a, group, row + a.channels.size, row + 2 * a.channels.size, *row, table);
+        } else if (a.needs_sums()) {
+          const Output<T> left(leaves ? a.grad_x : Array{}, a.numel, near, true);
+          const Output<T> grad_residual(leaves ? a.grad_residual : Array{}, a.numel, near);
+          const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
+            prefetch(x, i + near), prefetch(grad_y, i + near);
+            const V d = load(x + i, n) - k[kMean];
+            const V g = epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n),
+                                          kLeaves ? grad_residual : Output<T>({}, 0));
+            if (kLeaves && left) left.store(i, g, n);
+            return Terms<A, 2>{g, g * d};
+          };
+          const Scratch<double> sums = sum_channels<3, 2>(group, table, body);
+          share_sums(a, group, sums);
+          gradient_rows(a, group, sums[0], sums[1], a.numel / a.channels.size, table);
+        }
+        if (leaves) {
+          input_gradient<T>(a, group, table, Epilogue<T, Identity<V>, Form::Plain>(a), a.grad_x,
+                            {});
+        } else if (a.grad_x) {
+          input_gradient<T>(a, group, table, epilogue, a.grad_y, a.grad_residual);
+        }
+      });
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ namespace {
 constexpr int64_t kAlignment = 16;      // elements: the widest vector, and two bytes of mask
 constexpr int64_t kMinPlaneRun = 1024;  // elements that make a jump in memory worth its miss
 constexpr int64_t kMinColumnRun = 256;
+constexpr int64_t kMaxRun = 1024;  // so that a few rows keep their tables in the first-level cache
 constexpr int64_t kFewRows = 512;  // up to here, merging parts would cost more than the jumps
 constexpr int64_t kSmallPlane =
     64;  // up to here, a table beats crossing a boundary every few vectors
@@ -23,7 +24,8 @@ Plan::Plan(int64_t numel, Axis channels) : numel_(numel), channels_(channels) {
   const int64_t inner = channels.stride, row = channels.size * inner;
   rows_ = numel / row;
   planar_ = is_planar(inner) && (inner > kSmallPlane || rows_ < 16 || rows_ > kFewRows);
-  const int64_t run = std::max(planar_ ? kMinPlaneRun : kMinColumnRun, kGrain / rows_);
+  const int64_t run = std::max(planar_ ? kMinPlaneRun : kMinColumnRun,
+                               planar_ ? kGrain / rows_ : std::min(kGrain / rows_, kMaxRun));
   group_size_ = round_up(ceil_div(run, inner), kAlignment / std::gcd(inner, kAlignment));
   const int64_t groups = ceil_div(channels.size, group_size_);
   const bool whole_bytes = row % 8 == 0 || rows_ == 1;  // else threads would share mask bytes

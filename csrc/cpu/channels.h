@@ -16,6 +16,8 @@ struct Tile {
   int64_t begin, length, count = 1, stride = 0;
 };
 
+inline constexpr int64_t kLaps = 8;  // rows that a sum by columns takes together
+
 // Consecutive channels that are processed together, and where their elements are.
 struct Group {
   int64_t first, channels;
@@ -27,9 +29,18 @@ struct Group {
   // How a group of one run is cut for threads. It depends on the shape alone, as does therefore
   // the order of every sum.
   int64_t part_length;
-  // The distance to the next group's elements. Fetching them while this group is written hides the
-  // jumps between runs; within one long run the hardware does better alone.
-  int64_t lookahead() const { return tile.count > 1 ? tile.length : 0; }
+  // How far ahead a first pass asks for its inputs, and any pass for what it meets cold. Alone,
+  // the hardware fetches two streams at half the speed, and misses at each jump between runs.
+  int64_t near(int64_t item_bytes) const {
+    const int64_t lead = kLeadBytes / item_bytes, laps = planar ? 1 : kLaps;
+    if (tile.count == 1) return planar ? lead : std::max(lead, laps * period);
+    return tile.length >= 8 * lead ? lead
+                                   : std::max(laps, ceil_div(lead, tile.length)) * tile.stride;
+  }
+  // A second pass finds a small group's inputs in cache, and asks for the next group's instead.
+  int64_t far(int64_t item_bytes) const {
+    return tile.count > 1 ? tile.length : kLeadBytes / item_bytes;
+  }
   int64_t parts() const { return ceil_div(tile.length, part_length); }
   Tile part(int64_t index) const {
     const int64_t skip = index * part_length;
@@ -50,7 +61,9 @@ class Plan {
 
   template <class F>
   void for_each_group(const F& f) const {
-    parallel_for(ceil_div(channels_.size, group_size_), 1, [&](int64_t begin, int64_t end) {
+    const int64_t grain =
+        std::max<int64_t>(kGrain / 2 / (rows_ * group_size_ * channels_.stride), 1);
+    parallel_for(ceil_div(channels_.size, group_size_), grain, [&](int64_t begin, int64_t end) {
       for (int64_t index = begin; index < end; ++index) f(group(index));
     });
   }
@@ -194,7 +207,7 @@ __attribute__((noinline)) void walk_columns(const Group& group, const Tile tile,
   // Only sums gain, and laps within one page defeat the prefetcher unless the data is cached
   // anyway.
   const bool together = S > 0 && period % W == 0 && (gap >= 2048 || group.tile.length <= 1 << 20);
-  const int64_t most = together ? 4 : 1;
+  const int64_t most = together ? kLaps : 1;
   int chain = 0;
   for (int64_t run = 0; run < tile.count; ++run) {
     int64_t i = tile.begin + run * tile.stride, end = i + tile.length, column = phase;
@@ -219,20 +232,18 @@ __attribute__((noinline)) void walk_columns(const Group& group, const Tile tile,
 }
 
 // Adds the body's terms over a tile to totals[s * pitch + channel].
-template <int K, int S, bool kPlanes, class A, class Body>
+template <int K, int S, class A, class Body>
 void sum_tile(const Group& group, Tile tile, const Table<A>& table, double* totals, int64_t pitch,
               const Body& body) {
-  if constexpr (kPlanes) {
-    if (group.planar) {
-      const Scratch<double> memory(1, group.channels * S * kLanes<double>);
-      auto* const sums = reinterpret_cast<Vec<double>*>(memory[0]);
-      std::fill_n(sums, group.channels * S, Vec<double>{});
-      walk_planes<K, S>(group, tile, table, sums, body);
-      for (int64_t c = 0; c < group.channels; ++c) {
-        for (int s = 0; s < S; ++s) totals[s * pitch + c] += sum_lanes(sums[c * S + s]);
-      }
-      return;
+  if (group.planar) {
+    const Scratch<double> memory(1, group.channels * S * kLanes<double>);
+    auto* const sums = reinterpret_cast<Vec<double>*>(memory[0]);
+    std::fill_n(sums, group.channels * S, Vec<double>{});
+    walk_planes<K, S>(group, tile, table, sums, body);
+    for (int64_t c = 0; c < group.channels; ++c) {
+      for (int s = 0; s < S; ++s) totals[s * pitch + c] += sum_lanes(sums[c * S + s]);
     }
+    return;
   }
   ColumnSums<A> sums(group, S, totals, pitch);
   walk_columns<K, S>(group, tile, table, &sums, body);
@@ -241,17 +252,14 @@ void sum_tile(const Group& group, Tile tile, const Table<A>& table, double* tota
 
 }  // namespace detail
 
-// Runs `body` on a tile of a group, with the table's first K rows. Callers whose channels are
-// always innermost clear kPlanes, and save compiling that loop.
-template <int K, bool kPlanes = true, class A, class Body>
+// Runs `body` on a tile of a group, with the table's first K rows.
+template <int K, class A, class Body>
 void map_tile(const Group& group, Tile tile, const Table<A>& table, Body body) {
   const auto no_terms = [body](int64_t i, int n,
                                const Coefficients<A, K>& k) mutable FASTREG_LAMBDA {
     return body(i, n, k), Terms<A, 0>{};
   };
-  if constexpr (kPlanes) {
-    if (group.planar) return detail::walk_planes<K, 0>(group, tile, table, nullptr, no_terms);
-  }
+  if (group.planar) return detail::walk_planes<K, 0>(group, tile, table, nullptr, no_terms);
   detail::walk_columns<K, 0, A>(group, tile, table, nullptr, no_terms);
 }
 
@@ -272,7 +280,7 @@ void for_each_tile(const Group& group, const F& f) {
 }
 
 // Row s of the result is each channel's sum of body(...)[s].
-template <int K, int S, bool kPlanes = true, class A, class Body>
+template <int K, int S, class A, class Body>
 Scratch<double> sum_channels(const Group& group, const Table<A>& table, const Body& body) {
   const int64_t parts = group.parts();
   Scratch<double> totals(parts * S, group.channels);
@@ -280,8 +288,8 @@ Scratch<double> sum_channels(const Group& group, const Table<A>& table, const Bo
   parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
     for (int64_t part = begin; part < end; ++part) {
       std::fill_n(totals[part * S], size, 0.0);
-      detail::sum_tile<K, S, kPlanes>(group, group.part(part), table, totals[part * S],
-                                      totals.pitch(), body);
+      detail::sum_tile<K, S>(group, group.part(part), table, totals[part * S], totals.pitch(),
+                             body);
     }
     finish_stores();
   });

@@ -28,14 +28,28 @@ void after_drawing(const Mask& mask, Tile tile, F f) {
   }
 }
 
-// Dropout with nothing fused, in either direction.
+// Dropout with no bias and no activation, in either direction. kPlain: nothing but the mask.
+template <bool kPlain, class From, class To>
+__attribute__((noinline)) void drop(const From* from, const To* residual, Output<To> to,
+                                    const Mask& mask, const DropPath& samples, Tile tile) {
+  using A = Arithmetic<From>;
+  const auto body = [=, lanes = MaskLanes<A>(mask), path = PathLanes<A>(samples)](
+                        int64_t i, int n) mutable FASTREG_LAMBDA {
+    Vec<A> v = read_ahead(from, i, n);
+    v = kPlain ? lanes.drop(i, n, v) : path.apply(i, lanes.backward(i, n, v));
+    to.store(i, !kPlain && residual ? v + read_ahead(residual, i, n) : v, n);
+  };
+  for_each_vector<A>(tile.begin, tile.begin + tile.length, body);
+}
+
 template <class From, class To>
-__attribute__((noinline)) void drop(const From* from, Output<To> to, const Mask& mask, Tile tile) {
-  const MaskLanes<Arithmetic<From>> lanes(mask);
-  for_each_vector<Arithmetic<From>>(tile.begin, tile.begin + tile.length,
-                                    [=](int64_t i, int n) FASTREG_LAMBDA {
-                                      to.store(i, lanes.drop(i, n, load(from + i, n)), n);
-                                    });
+void drop_all(const Group& group, const From* from, const To* residual, Output<To> to,
+              const Mask& mask, const DropPath& path) {
+  const auto loop =
+      mask.p > 0 && !residual && !path.uniform ? drop<true, From, To> : drop<false, From, To>;
+  for_each_tile(group, [&](Tile tile) {
+    after_drawing(mask, tile, [&](Tile piece) { loop(from, residual, to, mask, path, piece); });
+  });
 }
 
 template <class X, class Y>
@@ -43,25 +57,20 @@ void forward(const DropoutForward& a) {
   using A = Arithmetic<X>;
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* residual = static_cast<const Y*>(a.residual.data);
-  const Output<Y> y(a.y, a.numel, a.y.data == a.x.data);
-  const Group group = Plan::whole(a.numel, {a.bias_size});
+  const Output<Y> y(a.y, a.numel, kLeadBytes / sizeof(Y), a.y.data == a.x.data);
+  const Group group = Plan::whole(a.numel, a.bias_axis);
 
-  if (a.mask.p > 0 && !a.bias && !residual && !a.path.uniform && !a.activation.kind) {
-    return for_each_tile(group, [&](Tile tile) {
-      after_drawing(a.mask, tile, [&](Tile piece) { drop(x, y, a.mask, piece); });
-    });
-  }
+  if (!a.bias && !a.activation.kind) return drop_all(group, x, residual, y, a.mask, a.path);
   const Table<A> bias = bias_table<A>(group, a.bias);
   with_activation<Vec<A>>(a.activation, [&](auto activation) {
     const auto body = [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(a.path)](
                           int64_t i, int n, Coefficients<A, 1> k) mutable FASTREG_LAMBDA {
-      Vec<A> v = path.apply(i, mask.forward(i, n, activation, load(x + i, n) + k[0]));
-      if (residual) v += load(residual + i, n);
+      Vec<A> v = path.apply(i, mask.forward(i, n, activation, read_ahead(x, i, n) + k[0]));
+      if (residual) v += read_ahead(residual, i, n);
       y.store(i, v, n);
     };
     for_each_tile(group, [&](Tile tile) {
-      after_drawing(a.mask, tile,
-                    [&](Tile piece) { map_tile<1, false>(group, piece, bias, body); });
+      after_drawing(a.mask, tile, [&](Tile piece) { map_tile<1>(group, piece, bias, body); });
     });
   });
 }
@@ -72,26 +81,26 @@ void backward(const DropoutBackward& a) {
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* grad_y = static_cast<const Y*>(a.grad_y.data);
   const Output<X> grad_x(a.grad_x, a.numel);
-  const Group group = Plan::whole(a.numel, {a.bias_size});
+  const Group group = Plan::whole(a.numel, a.bias_axis);
 
-  if (a.mask.p > 0 && !a.grad_bias && !a.path.uniform && !a.activation.kind) {
-    return for_each_tile(group, [&](Tile tile) { drop(grad_y, grad_x, a.mask, tile); });
+  if (!a.grad_bias && !a.activation.kind) {
+    return drop_all<Y, X>(group, grad_y, nullptr, grad_x, a.mask, a.path);
   }
   const Table<A> bias = bias_table<A>(group, a.bias);
   with_activation<Vec<A>>(a.activation, [&](auto activation) {
     const auto body = [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(a.path)](
                           int64_t i, int n, Coefficients<A, 1> k) mutable FASTREG_LAMBDA {
-      Vec<A> g = mask.backward(i, n, path.apply(i, load(grad_y + i, n)));
+      Vec<A> g = mask.backward(i, n, path.apply(i, read_ahead(grad_y, i, n)));
       if constexpr (!std::is_same_v<decltype(activation), Identity<Vec<A>>>) {
-        g = activation.gradient(load(x + i, n) + k[0], g);
+        g = activation.gradient(read_ahead(x, i, n) + k[0], g);
       }
       grad_x.store(i, g, n);
       return Terms<A, 1>{g};
     };
     if (a.grad_bias) {
-      write(a.grad_bias, 0, a.bias_size, sum_channels<1, 1, false>(group, bias, body)[0]);
+      write(a.grad_bias, 0, a.bias_axis.size, sum_channels<1, 1>(group, bias, body)[0]);
     } else {
-      for_each_tile(group, [&](Tile tile) { map_tile<1, false>(group, tile, bias, body); });
+      for_each_tile(group, [&](Tile tile) { map_tile<1>(group, tile, bias, body); });
     }
   });
 }

@@ -48,10 +48,6 @@ FASTREG_INLINE void stream(void* to, V v) {
 }
 #endif
 
-#if defined(CPU_CAPABILITY_AVX512)
-inline const bool kHasBFloat16 = __builtin_cpu_supports("avx512bf16");
-#endif
-
 // How a vector of T is stored.
 template <class T>
 struct Format {
@@ -67,17 +63,18 @@ struct Format<BFloat16> {
     return cast_bits<Vec<float>>(extend(v) << 16);
   }
   static FASTREG_INLINE Shorts round(Vec<float> v) {
-#if defined(CPU_CAPABILITY_AVX512)
-    // One instruction for seven, but it flushes subnormals.
-    if (kHasBFloat16 && !_mm512_fpclass_ps_mask(v, 0x20)) [[likely]] {
-      Shorts result;
-      asm volatile("vcvtneps2bf16 %1, %0" : "=v"(result) : "v"(v));
-      return result;
-    }
-#endif
+    // To nearest even. A NaN is cut instead: arithmetic has set a bit in its upper half.
     const Words bits = cast_bits<Words>(v);
-    const Words nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
-    return upper_halves(v == v ? nearest_even : Words{} + 0x7fc00000);
+#if defined(CPU_CAPABILITY_AVX512)
+    // vcvtneps2bf16 flushes subnormals, and a test for them costs more than it saves.
+    const __mmask16 number = _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q);
+    const __m512i raw = __m512i(bits), half = _mm512_set1_epi32(0x8000);
+    const __mmask16 odd = _mm512_mask_test_epi32_mask(number, raw, _mm512_set1_epi32(0x10000));
+    const __m512i even = _mm512_mask_add_epi32(raw, number, raw, _mm512_set1_epi32(0x7fff));
+    return upper_halves(Words(_mm512_mask_add_epi32(even, odd, raw, half)));
+#else
+    return upper_halves(v == v ? bits + 0x7fff + ((bits >> 16) & 1) : bits);
+#endif
   }
 };
 
@@ -163,6 +160,22 @@ FASTREG_INLINE void store(T* to, Wide<T> wide, int n = kLanes<Arithmetic<T>>) {
 #endif
 }
 
+inline constexpr int64_t kLeadBytes = 2048;  // how far ahead to prefetch a stream
+
+// Asks for an address that need not be valid: into the first-level cache, or else the second.
+template <bool kSoon = true, class T>
+FASTREG_INLINE void prefetch(const T* array, int64_t i) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + i * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kSoon ? 3 : 2);
+}
+
+// A load from an array that is read in order.
+template <class T>
+FASTREG_INLINE Wide<T> read_ahead(const T* array, int64_t i, int n) {
+  prefetch(array, i + kLeadBytes / sizeof(T));
+  return load(array + i, n);
+}
+
 // An output array. A large one is written past the caches: that saves reading each line before it
 // is overwritten, and keeps the inputs cached for a second pass.
 template <class T>
@@ -171,8 +184,9 @@ class Output {
   static constexpr int64_t kStreamBytes = 8 << 20;
 
  public:
-  Output(Array array, int64_t numel, bool in_place = false)
+  Output(Array array, int64_t numel, int64_t ahead = kLeadBytes / sizeof(T), bool in_place = false)
       : data_(static_cast<T*>(array.data)),
+        ahead_(ahead),
         misfit_(numel * int64_t{sizeof(T)} >= kStreamBytes && !in_place ? sizeof(Stored) - 1 : -1) {
   }
 
@@ -184,11 +198,13 @@ class Output {
       return detail::stream(data_ + i, detail::Format<T>::round(v));
     }
 #endif
+    prefetch(data_, i + ahead_);
     cpu::store(data_ + i, v, n);
   }
 
  private:
   T* data_;
+  int64_t ahead_;
   uintptr_t misfit_;  // address bits that rule a streaming store out
 };
 
@@ -197,13 +213,6 @@ FASTREG_INLINE void finish_stores() {
 #if defined(__x86_64__)
   _mm_sfence();
 #endif
-}
-
-// Asks for an address that need not be valid, into the second-level cache.
-template <class T>
-FASTREG_INLINE void prefetch(const T* array, int64_t i) {
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + i * sizeof(T)), 0, 2);
 }
 
 // What `v` would be after a store to T and a load.

@@ -21,10 +21,11 @@ struct Weights {
       : param(static_cast<T*>(t.param.data)), compensation(t.compensation) {}
 
   FASTREG_INLINE Weight<V> get(int64_t i, int n) const {
-    const V value = load(param + i, n);
+    const V value = read_ahead(param, i, n);
     if constexpr (sizeof(T) == 2) {
       if (compensation)
-        return Weight<V>::compensated(value, load(compensation + i, n), std::is_same_v<T, Half>);
+        return Weight<V>::compensated(value, read_ahead(compensation, i, n),
+                                      std::is_same_v<T, Half>);
     }
     return {value, -V{}};  // adding -0 changes nothing, so the compiler drops it
   }
@@ -46,9 +47,9 @@ __attribute__((noinline)) void update(const SgdTensor& t, const float* grad_scal
   T *const grad = static_cast<T*>(t.grad), *const buffer = static_cast<T*>(t.buffer);
   const Arithmetic<T> unscale = grad_scale ? 1.0 / *grad_scale : 1;
   for_each_vector<Arithmetic<T>>(begin, end, [=](int64_t i, int n) FASTREG_LAMBDA {
-    V g = load(grad + i, n);
+    V g = read_ahead(grad, i, n);
     if (grad_scale) store(grad + i, g *= unscale, n);
-    V velocity = buffer && !rule.first ? load(buffer + i, n) : V{};
+    V velocity = buffer && !rule.first ? read_ahead(buffer, i, n) : V{};
     weights.set(i, n, rule.step(weights.get(i, n), g, velocity));
     if (buffer) store(buffer + i, velocity, n);
   });

@@ -150,8 +150,8 @@ struct VectorMath {
   static FASTREG_INLINE V exp(V x) {
     return through_aten(x, [](Aten v) { return v.exp(); });
   }
-  static FASTREG_INLINE V erf(V x) {
-    return through_aten(x, [](Aten v) { return v.erf(); });
+  static FASTREG_INLINE V normal_cdf(V z) {
+    return through_aten(z * S(kSqrtHalf), [](Aten v) { return v.erf(); }) * S(0.5) + S(0.5);
   }
 
   // f(x) on at::vec's type, which in the baseline build can be wider than V.
@@ -171,29 +171,49 @@ template <>
 struct fastreg::Math<fastreg::cpu::Vec<float>> : fastreg::cpu::VectorMath<float> {
   // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, to about one ulp. Zero below -87.7, Inf above 88.4.
   static FASTREG_INLINE V exp(V x) {
-    constexpr float kRounder = 0x1.8p23f + 127;  // leaves n + 127 in the low bits of a sum
     x = clamp(x, splat<V>(-88), splat<V>(89));
     const V biased = fma(x, splat<V>(1.44269504f), splat<V>(kRounder)), n = biased - kRounder;
     const V r = fma(n, splat<V>(2.12194440e-4f), fma(n, splat<V>(-0.693359375f), x));
-    const V power = cpu::cast_bits<V>(cpu::cast_bits<cpu::Vec<uint32_t>>(biased) << 23);
-    return power * horner(r, 0.00138144649f, 0.00836878084f, 0.0416683927f, 0.166665196f,
-                          0.49999994f, 1.f, 1.f);
+    return power(biased) * horner(r, 0.00138144649f, 0.00836878084f, 0.0416683927f, 0.166665196f,
+                                  0.49999994f, 1.f, 1.f);
   }
 
   static FASTREG_INLINE V binade(V x) {
     return cpu::cast_bits<V>(cpu::cast_bits<cpu::Vec<uint32_t>>(x) & 0x7f800000);
   }
 
-  // Abramowitz and Stegun 7.1.26, as in torch's own kernels: right to 1.5e-7.
-  static FASTREG_INLINE V erf(V x) {
-    const V t = 1 / fma(x < 0 ? -x : x, splat<V>(0.3275911f), splat<V>(1));
-    const V series =
-        horner(t, 1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f);
-    const V size = fma(-t * series, exp(-(x * x)), splat<V>(1));
-    return x < 0 ? -size : size;
+  // The tail is 2 to the power of a polynomial, fitted for the least absolute error: 2e-8.
+  static FASTREG_INLINE V normal_cdf(V z) {
+    const V size = cpu::cast_bits<V>(cpu::cast_bits<cpu::Vec<uint32_t>>(z) & 0x7fffffff);
+    const V tail =
+        exp2(horner(size, -2.33494211e-06f, 3.37377314e-05f, -0.000161293428f, -0.000191704516f,
+                    0.00712686637f, -0.0525336154f, -0.459198296f, -1.151106f, -1.f));
+    return z > 0 ? 1 - tail : tail;
   }
 
  private:
+  static constexpr float kRounder = 0x1.8p23f + 127;  // leaves n + 127 in the low bits of a sum
+
+  static FASTREG_INLINE V power(V biased) {
+    return cpu::cast_bits<V>(cpu::cast_bits<cpu::Vec<uint32_t>>(biased) << 23);
+  }
+
+  // For x <= 0.
+  static FASTREG_INLINE V exp2(V x) {
+    const auto from_0_to_1 = [](V r) FASTREG_LAMBDA {
+      return horner(r, 0.00186714588f, 0.00901699718f, 0.0557999387f, 0.240164444f, 0.693151295f,
+                    1.f);
+    };
+#if defined(CPU_CAPABILITY_AVX512)
+    const __mmask16 normal = _mm512_cmp_ps_mask(x, splat<V>(-126), _CMP_NLT_UQ);
+    return _mm512_maskz_scalef_ps(normal, from_0_to_1(_mm512_reduce_ps(x, _MM_FROUND_FLOOR)), x);
+#else
+    x = larger(splat<V>(-126.5f), x);
+    const V biased = (x - 0.5f) + kRounder;
+    return power(biased) * from_0_to_1(x - (biased - kRounder));
+#endif
+  }
+
   template <class... Rest>
   static FASTREG_INLINE V horner(V x, float highest, Rest... rest) {
     V sum = splat<V>(highest);

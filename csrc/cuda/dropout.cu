@@ -31,19 +31,20 @@ Grid flat_grid(int64_t numel) {
 }
 
 template <class A>
-FASTREG_DEVICE void add_bias(Array bias, int64_t size, Span s, Lanes<A>& z) {
+FASTREG_DEVICE void add_bias(Array bias, Axis axis, Span s, Lanes<A>& z) {
   if (!bias) return;
-  int64_t column = s.i % size;
+  const int64_t size = axis.size, plane = axis.stride == 1 ? s.i : s.i / axis.stride;
+  int64_t column = plane % size, left = (plane + 1) * axis.stride - s.i;
   Types::with(bias.dtype, [&](auto t) {
     using T = decltype(t);
-    if (column + kPack <= size) {
+    if (axis.stride == 1 && column + kPack <= size) {
       const auto values = load<T>(bias.data, {column, kPack});
       FASTREG_EACH_LANE(l) z[l] += values[l];
       return;
     }
     FASTREG_EACH_LANE(l) {
       z[l] += static_cast<Arithmetic<T>>(static_cast<const T*>(bias.data)[column]);
-      column = column + 1 < size ? column + 1 : 0;
+      if (--left == 0) left = axis.stride, column = column + 1 < size ? column + 1 : 0;
     }
   });
 }
@@ -70,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, (kBlocksPerProcessor<X, kPlain>))
       },
       [&](Span s, const Fetched& in) {
         auto v = in.x.widen();
-        if constexpr (!kPlain) add_bias(a.bias, a.bias_size, s, v);
+        if constexpr (!kPlain) add_bias(a.bias, a.bias_axis, s, v);
         epilogue.template forward<kPlain>(s, in.kept, v);
         if constexpr (!kPlain) epilogue.through_path(s, v);
         if (adds) v += in.residual.widen();
@@ -103,7 +104,7 @@ struct Backward {
     epilogue.through_mask(in.bits, g);
     if (recomputes()) {
       Lanes<A> z = in.x.widen();
-      add_bias(a.bias, a.bias_size, s, z);
+      add_bias(a.bias, a.bias_axis, s, z);
       epilogue.through_activation(z, g);
     }
     store<X>(a.grad_x.data, s, g);
@@ -163,7 +164,7 @@ void backward(const DropoutBackward& a, Context& context) {
         plain ? dropout_backward_kernel<X, Y, true> : dropout_backward_kernel<X, Y, false>;
     return launch(name, kernel, flat_grid<X>(a.numel), context, a, Epilogue<A>(a));
   }
-  const Plan plan(a.numel, {a.bias_size, 1});
+  const Plan plan(a.numel, a.bias_axis);
   const PartialSums partial =
       plan.parts > 1 ? PartialSums::allocate(plan, 1, context) : PartialSums{};
   launch(name, dropout_bias_backward_kernel<X, Y>, {plan.blocks(), sizeof(SumSpace<A>)}, context, a,

@@ -75,7 +75,7 @@ struct Inputs {
 };
 
 Tensor empty_row(const Tensor& x, at::ScalarType type) {
-  return at::empty_symint({3, x.sym_size(1)}, x.options().dtype(type));
+  return allocate(x, type, {3, x.sym_size(1)});
 }
 
 // Counts the batch, and returns this rank's row of the forward pass; see Pool.
@@ -265,6 +265,11 @@ struct BatchNorm : torch::autograd::Function<BatchNorm> {
 };
 
 }  // namespace batch_norm_op
+}  // namespace fastreg::ops
+
+FASTREG_LEAN_NODE(fastreg::ops::batch_norm_op::BatchNorm)
+
+namespace fastreg::ops {
 
 Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
                   const MaybeTensor& batches, const MaybeTensor& weight, const MaybeTensor& bias,

@@ -26,6 +26,21 @@ std::array<bool, N> wanted_gradients(AutogradContext* ctx, std::array<bool, N> p
   return present;
 }
 
+// Returns a gradient for each of the node's edges.
+template <class T>
+variable_list run_node(AutogradContext& ctx, variable_list& grads, const std::vector<bool>& is_edge,
+                       const torch::autograd::VariableInfo& output) {
+  at::OptionalDeviceGuard guard;
+  if (!grads[0].defined()) grads[0] = output.zeros(guard);
+  variable_list all = T::backward(&ctx, grads);
+  size_t edges = 0;
+  for (size_t i = 0; i < is_edge.size(); ++i) {
+    if (is_edge[i]) std::swap(all[edges++], all[i]);
+  }
+  all.resize(edges);
+  return all;
+}
+
 // A kernel's result has no history, batch dimension or tangent, so a backward pass that needs one
 // runs the reference.
 inline bool needs_reference(const Tensor& grad) {
@@ -73,3 +88,12 @@ void define_backward(torch::Library& m, const std::string& name, const char* sig
 }
 
 }  // namespace fastreg::ops
+
+// torch's node demangles its own name at every call, which takes longer than a small kernel. This
+// one does what a Function with one output needs. It must come before the first T::apply.
+#define FASTREG_LEAN_NODE(T)                                                                 \
+  template <>                                                                                \
+  torch::autograd::variable_list torch::autograd::CppNode<T>::apply(variable_list&& grads) { \
+    const std::lock_guard lock(mutex_);                                                      \
+    return fastreg::ops::run_node<T>(ctx_, grads, is_variable_input_, output_info_[0]);      \
+  }

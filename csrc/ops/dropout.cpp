@@ -12,9 +12,6 @@ void check_arguments(const Check& check, const MaybeTensor& bias, const MaybeTen
   check.floating("input", check.x);
   check.along("bias", bias, -1);
   e.check(check, residual);
-  TORCH_CHECK_VALUE(!has(bias) || (!e.dim_order.empty() && e.dim_order.back() == check.x.dim() - 1),
-                    check.op, ": with a bias, dim_order must end with the last dimension, got ",
-                    e.dim_order);
 }
 
 at::ScalarType result_type(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& residual) {
@@ -51,7 +48,7 @@ std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
            {.numel = x.numel(),
             .x = input(dense_x),
             .bias = input(dense_bias),
-            .bias_size = has(bias) ? x.size(-1) : 1,
+            .bias_axis = has(bias) ? layout.axis(x.dim() - 1) : Axis{},
             .activation = activation,
             .mask = e.forward_mask(check, bits, key, activation.is_gate()),
             .path = e.drop_path(check, layout, path),
@@ -91,16 +88,17 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const MaybeTensor& x,
   const Tensor dense_x = layout.arrange(x, grad_x.scalar_type());
   const Tensor dense_bias = contiguous(bias), bits = contiguous(mask), uniform = contiguous(path);
   Launcher(grad.device())
-      .run(&Backend::dropout_backward, {.numel = grad.numel(),
-                                        .grad_y = input(dense_grad),
-                                        .x = input(dense_x),
-                                        .bias = input(dense_bias),
-                                        .bias_size = has(bias) || bias_type ? grad.size(-1) : 1,
-                                        .activation = parsed,
-                                        .mask = e.backward_mask(check, bits),
-                                        .path = e.drop_path(check, layout, uniform),
-                                        .grad_x = output(grad_x),
-                                        .grad_bias = output(grad_bias)});
+      .run(&Backend::dropout_backward,
+           {.numel = grad.numel(),
+            .grad_y = input(dense_grad),
+            .x = input(dense_x),
+            .bias = input(dense_bias),
+            .bias_axis = has(bias) || bias_type ? layout.axis(grad.dim() - 1) : Axis{},
+            .activation = parsed,
+            .mask = e.backward_mask(check, bits),
+            .path = e.drop_path(check, layout, uniform),
+            .grad_x = output(grad_x),
+            .grad_bias = output(grad_bias)});
   return {grad_x, grad_bias};
 }
 
@@ -156,6 +154,12 @@ struct Dropout : torch::autograd::Function<Dropout> {
     if (!bias_wanted) bias_type.reset();
 
     const variable_list saved = ctx->get_saved_variables();
+    if (!saved[0].defined() && !saved[2].defined() && !at::isTensorSubclassLike(grad) &&
+        grad.is_non_overlapping_and_dense()) {
+      // Nothing saved has a layout, so the gradient keeps its own.
+      std::ranges::stable_sort(order, std::greater(),
+                               [&](int64_t dim) { return grad.stride(dim); });
+    }
     const auto [grad_x, grad_bias] = call_backward(
         backward_op(), reference, grad, maybe(saved[0]), maybe(saved[1]), maybe(saved[2]),
         maybe(saved[3]), x_type, bias_type, FASTREG_EPILOGUE_FIELDS(e.));
@@ -164,6 +168,15 @@ struct Dropout : torch::autograd::Function<Dropout> {
     return result;
   }
 };
+
+}  // namespace dropout_op
+}  // namespace fastreg::ops
+
+FASTREG_LEAN_NODE(fastreg::ops::dropout_op::Dropout)
+
+namespace fastreg::ops {
+
+namespace dropout_op {
 
 Result compute(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& residual,
                const Epilogue& e, const MaybeGenerator& generator) {

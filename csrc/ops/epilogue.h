@@ -42,7 +42,7 @@ inline Tensor draw_key(const Tensor& x, const MaybeGenerator& generator) {
   at::Generator source = generator ? *generator : at::globalContext().defaultGenerator(x.device());
   TORCH_CHECK(source.device().type() == x.device().type(), "fastreg: generator must be on ",
               x.device().type(), ", got ", source.device().type());
-  Tensor key = at::empty({2}, at::kLong);
+  Tensor key = at::detail::empty_cpu({2}, at::kLong);
   uint64_t* const words = writable<uint64_t>(key);
   const std::lock_guard lock(source.mutex());
   if (x.is_cpu()) {  // the same numbers as randint takes
@@ -90,7 +90,10 @@ struct Epilogue {
   Draws draw(const Tensor& x, const MaybeGenerator& generator) const {
     Draws draws;
     if (x.sym_numel() == 0) return draws;
-    if (path_p > 0) {
+    if (path_p > 0 && x.is_cpu() && !at::isTensorSubclassLike(x)) {  // as rand, but sooner
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      draws.path = empty_vector(x, at::kFloat, x.size(0)).uniform_(0, 1, generator);
+    } else if (path_p > 0) {
       // The overloads with a generator take no symbolic sizes.
       const auto options = x.options().dtype(at::kFloat);
       draws.path = generator ? at::rand({x.size(0)}, generator, options)

@@ -55,15 +55,16 @@ void call_batch_norm(const char* name, const BatchNorm& a, Own... own) {
 
 void dropout_forward(const DropoutForward& a, Context&) {
   const py::gil_scoped_acquire gil;
-  launchers.attr("dropout_forward")(a.numel, a.bias_size, epilogue(a), pointer(a.x),
-                                    pointer(a.bias), pointer(a.residual), pointer(a.y));
+  launchers.attr("dropout_forward")(a.numel, a.bias_axis.size, a.bias_axis.stride, epilogue(a),
+                                    pointer(a.x), pointer(a.bias), pointer(a.residual),
+                                    pointer(a.y));
 }
 
 void dropout_backward(const DropoutBackward& a, Context&) {
   const py::gil_scoped_acquire gil;
-  launchers.attr("dropout_backward")(a.numel, a.bias_size, epilogue(a), pointer(a.x),
-                                     pointer(a.bias), pointer(a.grad_y), pointer(a.grad_x),
-                                     pointer(a.grad_bias));
+  launchers.attr("dropout_backward")(a.numel, a.bias_axis.size, a.bias_axis.stride, epilogue(a),
+                                     pointer(a.x), pointer(a.bias), pointer(a.grad_y),
+                                     pointer(a.grad_x), pointer(a.grad_bias));
 }
 
 void batch_norm_forward(const BatchNormForward& a, Context&) {

@@ -1,6 +1,7 @@
 // From tensors to the arrays of the back-end contract: checks, layout and allocation.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
@@ -115,9 +116,15 @@ inline Tensor contiguous(const MaybeTensor& t) {
   return has(t) ? backed(*t).contiguous() : Tensor();
 }
 
+// For kernel ops, where a CPU tensor is a real one. The dispatcher would double the cost.
+inline Tensor allocate(const Tensor& like, at::ScalarType type, c10::SymIntArrayRef sizes) {
+  if (like.is_cpu()) return at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), type);
+  return at::empty_symint(sizes, like.options().dtype(type));
+}
+
 // Kernel ops return an empty tensor for an output that was not wanted.
 inline Tensor empty_vector(const Tensor& like, at::ScalarType type, c10::SymInt size = 0) {
-  return at::empty_symint(size, like.options().dtype(type));
+  return allocate(like, type, size);
 }
 
 // The allocator hands large blocks back to the system, and faulting them in again 4 KB at a time
@@ -152,7 +159,9 @@ class Layout {
   }
 
   Tensor empty(at::ScalarType type) const {
-    Tensor t = at::empty_strided_symint(x_.sym_sizes(), strides_, x_.options().dtype(type));
+    if (!x_.is_cpu())
+      return at::empty_strided_symint(x_.sym_sizes(), strides_, x_.options().dtype(type));
+    Tensor t = at::detail::empty_strided_cpu(x_.sizes(), C10_AS_INTARRAYREF_SLOW(strides_), type);
     prefer_huge_pages(t);
     return t;
   }

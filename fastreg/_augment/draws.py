@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -56,8 +57,11 @@ def constant(values: tuple[object, ...], device: torch.device) -> Tensor:
 @lru_cache(maxsize=256)
 def _uniform_columns(
     s: Settings, height: int, width: int, device: torch.device
-) -> tuple[Tensor, ...]:
-    """Most columns are `low + span * u`, some of them rounded down. Returns low, span and which."""
+) -> tuple[int, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Most columns are `low + span * u`, some of them rounded down, and few of them vary.
+
+    Returns how many u there are, and each column's u, low, span, rounding and upper limit.
+    """
     out_height, out_width = s.output_size(height, width)
     left, top, right, bottom = s.padding
     reach_x, reach_y = s.translate[0] * out_width, s.translate[1] * out_height
@@ -77,7 +81,9 @@ def _uniform_columns(
     # The last row is the largest whole number below the range's end, which rounding could reach.
     rows = [(low, high - low, whole, math.ceil(high) - 1) for low, high, whole in columns]
     low, span, whole, most = constant(tuple(zip(*rows, strict=True)), device)
-    return low, span, whole.bool(), most
+    varies = [high > (math.floor(low) + 1 if whole else low) for low, high, whole in columns]
+    source = constant(tuple(max(n - 1, 0) for n in accumulate(varies)), device).long()
+    return max(sum(varies), 1), source, low, span, whole.bool(), most
 
 
 def centred(
@@ -97,8 +103,8 @@ def draw(s: Settings, count: int, height: int, width: int, device: torch.device)
     def uniform(*shape: int) -> Tensor:
         return torch.rand(*shape, dtype=torch.float32, device=device)
 
-    low, span, whole, most = _uniform_columns(s, height, width, device)
-    table = torch.addcmul(low, uniform(count, len(NEUTRAL)), span)
+    varying, source, low, span, whole, most = _uniform_columns(s, height, width, device)
+    table = torch.addcmul(low, uniform(count, varying).index_select(1, source), span)
     table = torch.where(whole, table.floor().clamp_(max=most), table)
     params = AugmentParams(table, torch.randint(2**62, (2,), device=device))
     if not (s.erase or s.cutout or s.mixup or s.cutmix):

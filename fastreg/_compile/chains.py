@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fastreg import _backend
-from fastreg._arguments import biased_order, dense_order, is_expanded
+from fastreg._arguments import dense_order, is_expanded
 from fastreg._compile.calls import example, full_name, name_of
 from fastreg._compile.effects import Effects, between, thread_in_place_calls, users
 from fastreg._compile.steps import ARGUMENTS, STAGES, Layout, Step, same_shape, steps_ending_at
@@ -38,7 +38,7 @@ class Chain:
         for step in self.steps:
             if step.layout and (step is self.steps[0] or step.layout[1] is not step.input):
                 layout = step.layout
-        return (biased_order, layout[1]) if "bias" in self.stages else layout
+        return layout
 
     def is_in_order(self) -> bool:
         return self.stages == tuple(stage for stage in STAGES[self.op] if stage in self.stages)
@@ -121,10 +121,6 @@ class Planner:
                 return "the add broadcasts"
         if name_of(step.node) == "batch_norm" and not x.is_cpu and _is_permuted(chain, x):
             return "the result's layout depends on which kernel torch picks"
-        if "bias" in chain.stages:
-            like = example(chain.layout[1])
-            if dense_order(like)[-1] != like.dim() - 1:
-                return "the bias does not lie along the innermost dimension"
         return None
 
     def _sharing(self, chain: Chain) -> str | None:

@@ -19,7 +19,7 @@ from fastreg._triton.launch import Array, arithmetic, kernel, load, store
 @kernel
 def _forward_kernel(
     x: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor,
-    numel: tl.int64, bias_size: tl.int64,
+    numel: tl.int64, bias_size: tl.int64, inner: tl.int64,
     mask: tl.tensor, key: tl.tensor, seed: tl.int64, counter: tl.int64,
     high: tl.int64, low: tl.int64,
     scale: tl.float64, slope: tl.float64,
@@ -33,7 +33,7 @@ def _forward_kernel(
     for WHOLE in tl.static_range(2):
         if whole == WHOLE:
             _forward(
-                x, bias, residual, y, bias_size, pack, i, None if WHOLE else i < numel,
+                x, bias, residual, y, (bias_size, inner), pack, i, None if WHOLE else i < numel,
                 mask, key, (seed, counter, high, low), scale, slope,
                 path_factor(path, pack, (samples, sample_stride, path_p, path_scale), PATH_LIE, A),
                 ACTIVATION, DROPS, LIE, A,
@@ -42,7 +42,7 @@ def _forward_kernel(
 
 @triton.jit
 def _forward(
-    x: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor, bias_size: tl.int64,
+    x: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor, axis: tl.tuple,
     pack: tl.tensor, i: tl.tensor, valid: tl.tensor,
     mask: tl.tensor, key: tl.tensor, draws: tl.tuple, scale: tl.float64, slope: tl.float64,
     factor: tl.tensor,
@@ -50,7 +50,7 @@ def _forward(
 ) -> None:  # fmt: skip
     z = load(x, i, valid, A)
     if bias is not None:
-        z += along(bias, pack, bias_size, 1, LIE, A)
+        z += along(bias, pack, axis[0], axis[1], LIE, A)
     z = factor * activate_and_drop(
         z, pack, valid, mask, key, draws, scale, slope, ACTIVATION, DROPS
     )
@@ -60,12 +60,13 @@ def _forward(
 
 
 def forward(
-    numel: int, bias_size: int, epilogue: Epilogue, x: Array, bias: Array, residual: Array, y: Array
-) -> None:
+    numel: int, bias_size: int, inner: int, epilogue: Epilogue,
+    x: Array, bias: Array, residual: Array, y: Array,
+) -> None:  # fmt: skip
     grid, packs = channels.flat_launch(numel)
     _forward_kernel[grid](
-        x, bias, residual, y, numel, bias_size, **epilogue.forward_arguments(),
-        LIE=channels.lie(bias_size, 1), A=arithmetic(x), PACKS=packs,
+        x, bias, residual, y, numel, bias_size, inner, **epilogue.forward_arguments(),
+        LIE=channels.lie(bias_size, inner), A=arithmetic(x), PACKS=packs,
     )  # fmt: skip
 
 
@@ -87,7 +88,7 @@ def _backward(
 @kernel
 def _backward_kernel(
     x: tl.tensor, bias: tl.tensor, grad_y: tl.tensor, grad_x: tl.tensor,
-    numel: tl.int64, bias_size: tl.int64,
+    numel: tl.int64, bias_size: tl.int64, inner: tl.int64,
     mask: tl.tensor, scale: tl.float64, slope: tl.float64,
     path: tl.tensor, samples: tl.int64, sample_stride: tl.int64, path_p: tl.float64,
     path_scale: tl.float64,
@@ -95,7 +96,7 @@ def _backward_kernel(
     A: tl.constexpr, PACKS: tl.constexpr,
 ) -> None:  # fmt: skip
     pack, i, whole = own_packs(numel, PACKS)
-    shift = 0 if bias is None else along(bias, pack, bias_size, 1, LIE, A)
+    shift = 0 if bias is None else along(bias, pack, bias_size, inner, LIE, A)
     factor = path_factor(path, pack, (samples, sample_stride, path_p, path_scale), PATH_LIE, A)
     for WHOLE in tl.static_range(2):
         if whole == WHOLE:
@@ -108,6 +109,7 @@ def _backward_kernel(
 @kernel
 def _bias_backward_kernel(
     x: tl.tensor, bias: tl.tensor, grad_y: tl.tensor, grad_x: tl.tensor, sums: tl.tensor,
+    inner: tl.int64,
     rows: tl.int64, row: tl.int64, segment: tl.int64, steps: tl.int64, parts: tl.int64,
     mask: tl.tensor, scale: tl.float64, slope: tl.float64,
     path: tl.tensor, samples: tl.int64, sample_stride: tl.int64, path_p: tl.float64,
@@ -119,7 +121,7 @@ def _bias_backward_kernel(
     top, end, column, exists, pitch, slot = own_tile(
         rows, row, segment, steps, parts, ROWS, COLUMNS, PLANAR, ALIGNED
     )
-    shift = 0 if bias is None else load(bias, column, exists, A)
+    shift = 0 if bias is None else load(bias, column // inner, exists, A)
     lanes = tl.zeros((ROWS, COLUMNS), A)
     while top < end:
         r = top + tl.arange(0, ROWS)[:, None]
@@ -143,21 +145,21 @@ def _bias_total_kernel(
 
 
 def backward(
-    numel: int, bias_size: int, epilogue: Epilogue,
+    numel: int, bias_size: int, inner: int, epilogue: Epilogue,
     x: Array, bias: Array, grad_y: Array, grad_x: Array, grad_bias: Array,
 ) -> None:  # fmt: skip
     arrays, wide = (x, bias, grad_y, grad_x), arithmetic(grad_x)
     if grad_bias is None:
         grid, packs = channels.flat_launch(numel)
         _backward_kernel[grid](
-            *arrays, numel, bias_size, **epilogue.flat_arguments(),
-            LIE=channels.lie(bias_size, 1), A=wide, PACKS=packs,
+            *arrays, numel, bias_size, inner, **epilogue.flat_arguments(),
+            LIE=channels.lie(bias_size, inner), A=wide, PACKS=packs,
         )  # fmt: skip
         return
-    tiles = channels.tiling(numel, bias_size, 1)
+    tiles = channels.tiling(numel, bias_size, inner)
     sums = channels.partial_sums(1, bias_size, tiles)
     _bias_backward_kernel[tiles.grid](
-        *arrays, sums, **tiles.arguments, **epilogue.arguments(), A=wide
+        *arrays, sums, inner, **tiles.arguments, **epilogue.arguments(), A=wide
     )
     grid, size = channels.channel_launch(bias_size)
     _bias_total_kernel[grid](sums, grad_bias, bias_size, tiles.terms, size)
