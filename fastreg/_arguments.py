@@ -70,6 +70,8 @@ def dropout_options(
 def batch_norm_options(
     activation: ActivationLike, dropout: float, drop_path: float, training: bool
 ) -> tuple[str, float, float, float]:
+    if activation is None and dropout == 0 and drop_path == 0:
+        return ("none", 0.0, 0.0, 0.0)
     return (
         *parse_activation("batch_norm", activation),
         probability("batch_norm", "dropout", dropout, training),

@@ -50,14 +50,15 @@ class AugmentParams:
         if name not in FIELDS:
             raise AttributeError(name)
         start, width = COLUMN[name], len(FIELDS[name])
-        return self.table[:, start] if width == 1 else self.table[:, start : start + width]
+        return self.table.select(1, start) if width == 1 else self.table.narrow(1, start, width)
 
     def own_share(self, height: int, width: int) -> Tensor:
         """How much of each output image is its own, once CutMix's box is clipped to the image."""
-        box = self.cutmix.ceil()
-        rows, columns = box[:, 0::2].clamp(0, height), box[:, 1::2].clamp(0, width)
-        area = rows.diff().clamp(min=0) * columns.diff().clamp(min=0)
-        return self.mixup * (1 - area.squeeze(1) / (height * width))
+        top, left, bottom, right = self.cutmix.ceil().clamp_(min=0).unbind(1)
+        rows = (bottom.clamp(max=height) - top).clamp_(min=0)
+        columns = (right.clamp(max=width) - left).clamp_(min=0)
+        own = self.mixup
+        return torch.addcmul(own, own, rows * columns / (height * width), value=-1)
 
 
 torch.serialization.add_safe_globals([AugmentParams])

@@ -340,3 +340,28 @@ def test_only_one_bit_an_element_is_saved(activation, backend):
     x, bias = leaf(torch.randn(64, 64)), leaf(torch.randn(64))
     saved = saved_bytes(lambda: fastreg.dropout(x, bias=bias, activation=activation, residual=x))
     assert saved == x.nbytes // 32
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 4, 7), (2, 40, 3, 33), (2, 300, 2, 3)])
+def test_a_bias_keeps_the_layout(shape):
+    x, bias = leaf(in_form(torch.randn(shape), "channels_last")), leaf(torch.randn(shape[-1]))
+    grad, wide = torch.randn(shape), [exact(x), exact(bias)]
+    y, expected = fastreg.dropout(x, 0, bias=bias, activation="silu"), torch.nn.SiLU()(sum(wide))
+    assert y.stride() == x.stride()
+    assert_close(y, expected)
+    found, wanted = gradients(y, [x, bias], grad), gradients(expected, wide, grad.double())
+    assert_close(found[0], wanted[0])
+    assert_close(found[1], wanted[1], grad.abs().sum() / shape[-1])
+
+
+@pytest.mark.parametrize("form", ["contiguous", "reversed"])
+@pytest.mark.parametrize("shape", [(1, 70), (5, 33), (62, 1001), (30000, 3)])
+def test_drop_path_with_several_samples_in_a_vector(shape, form):
+    x = leaf(in_form(torch.ones(shape), form))
+    y = fastreg.drop_path(x, 0.5, generator=generator(3))
+    assert torch.equal(
+        y, 2.0 * (torch.rand(len(x), 1, generator=generator(3)) >= 0.5).expand(shape)
+    )
+    for layout in "contiguous", "reversed":
+        grad = in_form(torch.randn(shape), layout)
+        assert torch.equal(torch.autograd.grad(y, x, grad, retain_graph=True)[0], grad * y)

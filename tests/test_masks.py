@@ -38,9 +38,9 @@ def expected_bits(seed, stream, count, p, first_byte=0):
 
 def kernel_bits(x, seed, stream, p):
     key = torch.tensor(np.array([seed, stream], np.uint64).view(np.int64))
-    return torch.ops.fastreg._dropout_forward(x, None, None, key, None, [0], "none", 0, p, 0, True)[
-        1
-    ]
+    return torch.ops.fastreg._dropout_forward(
+        x, None, None, key, None, False, [0], "none", 0, p, 0, True
+    )[1]
 
 
 @pytest.mark.parametrize(

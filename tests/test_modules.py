@@ -5,6 +5,7 @@ import pytest
 import torch
 from support import unchanged
 from torch import nn
+from torch.nn.utils import parametrize, prune
 
 import fastreg
 from fastreg.nn import DropPath, NormAct
@@ -126,6 +127,22 @@ def test_norm_act_calls_a_subclass():
     x, norm = torch.randn(8, 4), nn.BatchNorm1d(4)
     torch.testing.assert_close(NormAct(norm, Doubled())(x), 2 * norm(x).relu())
     torch.testing.assert_close(NormAct(nn.GroupNorm(2, 4), "relu")(x), nn.GroupNorm(2, 4)(x).relu())
+
+
+def test_norm_act_calls_a_function_that_replaces_a_child():
+    block, x = NormAct(nn.BatchNorm1d(4)), torch.randn(8, 4)
+    block.activation = torch.tanh
+    torch.testing.assert_close(block(x), block.norm(x).tanh())
+
+
+def test_a_pruned_or_parametrized_weight_is_used():
+    x = torch.randn(8, 4)
+    for change in (
+        lambda norm: prune.custom_from_mask(norm, "weight", torch.tensor([1, 0, 1, 0])),
+        lambda norm: parametrize.register_parametrization(norm, "weight", nn.Sigmoid()),
+    ):
+        ours, stock = change(fastreg.nn.BatchNorm1d(4)), change(nn.BatchNorm1d(4))
+        torch.testing.assert_close(ours(x), stock(x))
 
 
 def test_norm_act_refuses_bad_children():

@@ -46,7 +46,7 @@ def samples(dtype=torch.float32):
             "size": [4, 6],
             "dtype": dtype,
         },
-        "_dropout_forward": dropout | {"residual": other} | draws,
+        "_dropout_forward": dropout | {"residual": other, "for_backward": True} | draws,
         "_dropout_backward": dropout | backward | {"x_type": dtype, "bias_type": torch.float32},
         "_batch_norm_forward": norm
         | running

@@ -328,7 +328,9 @@ void backward(const BatchNormBackward& a, const Group& group) {
 
 }  // namespace
 
-void batch_norm_forward(const BatchNormForward& a, Context&) {
+void batch_norm_forward(const BatchNormForward& given, Context&) {
+  BatchNormForward a = given;
+  const auto draws = spread_draws(a.path);
   if (a.mask.draw) {
     for_each_tile(Plan::whole(a.numel, {}),
                   [&](Tile tile) { draw_mask(a.mask, tile.begin, tile.begin + tile.length); });
@@ -340,7 +342,9 @@ void batch_norm_forward(const BatchNormForward& a, Context&) {
   });
 }
 
-void batch_norm_backward(const BatchNormBackward& a, Context&) {
+void batch_norm_backward(const BatchNormBackward& given, Context&) {
+  BatchNormBackward a = given;
+  const auto draws = spread_draws(a.path);
   Types::with(a.x.dtype, [&]<class T>(T) {
     Plan(a.numel, a.channels).for_each_group([&](const Group& g) { backward<T>(a, g); });
   });

@@ -9,6 +9,11 @@ namespace {
 // and stores still in flight.
 constexpr int64_t kDrawLength = 2048;
 
+// One value for all elements is quickest as one long plane.
+Group group_for(int64_t numel, Axis bias) {
+  return Plan::whole(numel, bias.size > 1 ? bias : Axis{1, numel});
+}
+
 template <class A>
 Table<A> bias_table(const Group& group, Array bias) {
   Table<A> table(group, 1);
@@ -58,7 +63,7 @@ void forward(const DropoutForward& a) {
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* residual = static_cast<const Y*>(a.residual.data);
   const Output<Y> y(a.y, a.numel, kLeadBytes / sizeof(Y), a.y.data == a.x.data);
-  const Group group = Plan::whole(a.numel, a.bias_axis);
+  const Group group = group_for(a.numel, a.bias_axis);
 
   if (!a.bias && !a.activation.kind) return drop_all(group, x, residual, y, a.mask, a.path);
   const Table<A> bias = bias_table<A>(group, a.bias);
@@ -81,7 +86,7 @@ void backward(const DropoutBackward& a) {
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* grad_y = static_cast<const Y*>(a.grad_y.data);
   const Output<X> grad_x(a.grad_x, a.numel);
-  const Group group = Plan::whole(a.numel, a.bias_axis);
+  const Group group = group_for(a.numel, a.bias_axis);
 
   if (!a.grad_bias && !a.activation.kind) {
     return drop_all<Y, X>(group, grad_y, nullptr, grad_x, a.mask, a.path);
@@ -107,11 +112,15 @@ void backward(const DropoutBackward& a) {
 
 }  // namespace
 
-void dropout_forward(const DropoutForward& a, Context&) {
+void dropout_forward(const DropoutForward& given, Context&) {
+  DropoutForward a = given;
+  const auto draws = spread_draws(a.path);
   Types::with(a.x.dtype, a.y.dtype, [&]<class X, class Y>(X, Y) { forward<X, Y>(a); });
 }
 
-void dropout_backward(const DropoutBackward& a, Context&) {
+void dropout_backward(const DropoutBackward& given, Context&) {
+  DropoutBackward a = given;
+  const auto draws = spread_draws(a.path);
   Types::with(a.grad_x.dtype, a.grad_y.dtype, [&]<class X, class Y>(X, Y) { backward<X, Y>(a); });
 }
 

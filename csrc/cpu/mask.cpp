@@ -21,6 +21,20 @@ FASTREG_INLINE void draw_batch(Key key, Threshold threshold, uint64_t byte, uint
 
 }  // namespace
 
+std::unique_ptr<float[]> spread_draws(DropPath& path) {
+  constexpr int W = kLanes<float>;
+  const auto [size, stride] = path.samples;
+  if (!path.uniform || stride >= W) return nullptr;
+  const int64_t period = size * stride;
+  std::unique_ptr<float[]> draws(new float[period + 2 * W]);
+  // 0 and 1 stand for the outcomes, which float compares as double does.
+  for (int64_t i = 0, n = 0; i < period + W; i += stride, n = n + 1 < size ? n + 1 : 0) {
+    store(&draws[i], splat<Vec<float>>(path.uniform[n] >= path.p));
+  }
+  path = {draws.get(), {period, 1}, 0.5, path.scale};
+  return draws;
+}
+
 void draw_mask(const Mask& mask, int64_t begin, int64_t end) {
   const Key key = mask.current_key();
   const Threshold threshold(mask.p);

@@ -73,7 +73,12 @@ class MaskLanes {
   bool drops_, gates_;
 };
 
-// Remembers the last sample that it looked up, so each thread needs its own copy.
+// Where a vector would meet several samples, this repeats their draws so that each element of one
+// period has its own. `path` is then good for as long as the result lives.
+std::unique_ptr<float[]> spread_draws(DropPath& path);
+
+// Takes a path that has been through spread_draws. It remembers what it last looked up, so each
+// thread needs its own copy.
 template <class A>
 class PathLanes {
   using V = Vec<A>;
@@ -87,6 +92,12 @@ class PathLanes {
       return v * factor_;
     }
     const Axis samples = path_->samples;
+    if (samples.stride == 1) {
+      if (i < begin_ || i >= begin_ + samples.size) begin_ = i - i % samples.size;
+      Vec<float, kLanes<A>> draws;
+      std::memcpy(&draws, path_->uniform + (i - begin_), sizeof draws);
+      return v * (__builtin_convertvector(draws, V) >= A(path_->p) ? splat<V>(path_->scale) : V{});
+    }
     int64_t n = i / samples.stride;
     end_ = n * samples.stride;
     n %= samples.size;

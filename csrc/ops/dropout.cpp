@@ -25,17 +25,18 @@ at::ScalarType kernel_input_type(at::ScalarType x, at::ScalarType y) {
 
 bool has_mask(const Epilogue& e) { return e.p > 0 || e.parsed_activation().is_gate(); }
 
-// Writes into `y` if that is defined.
+// Writes into `y` if that is defined. The mask records a ReLU's gate only `for_backward`.
 std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
                                        const MaybeTensor& residual, const Draws& draws,
-                                       const Epilogue& e, Tensor y) {
+                                       const Epilogue& e, bool for_backward, Tensor y) {
   const Check check{"fastreg.dropout", x};
   check_arguments(check, bias, residual, e);
   const Layout layout(x, e.dim_order);
   const Activation activation = e.parsed_activation();
   const at::ScalarType type = result_type(x, bias, residual);
   if (!y.defined()) y = layout.empty(type);
-  const Tensor bits = Epilogue::empty_mask(x, has_mask(e));
+  const bool gate = for_backward && activation.is_gate();
+  const Tensor bits = Epilogue::empty_mask(x, e.p > 0 || gate);
   if (x.is_meta() || x.numel() == 0) return {y, bits};
 
   const Tensor dense_x = layout.arrange(x, kernel_input_type(x.scalar_type(), type));
@@ -44,23 +45,23 @@ std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
                key = contiguous(draws.key);
   const Array y_array = output(y);  // first: a copy-on-write x moves when it is y too
   Launcher(x.device())
-      .run(&Backend::dropout_forward,
-           {.numel = x.numel(),
-            .x = input(dense_x),
-            .bias = input(dense_bias),
-            .bias_axis = has(bias) ? layout.axis(x.dim() - 1) : Axis{},
-            .activation = activation,
-            .mask = e.forward_mask(check, bits, key, activation.is_gate()),
-            .path = e.drop_path(check, layout, path),
-            .residual = input(dense_residual),
-            .y = y_array});
+      .run(&Backend::dropout_forward, {.numel = x.numel(),
+                                       .x = input(dense_x),
+                                       .bias = input(dense_bias),
+                                       .bias_axis = has(bias) ? layout.axis(x.dim() - 1) : Axis{},
+                                       .activation = activation,
+                                       .mask = e.forward_mask(check, bits, key, gate),
+                                       .path = e.drop_path(check, layout, path),
+                                       .residual = input(dense_residual),
+                                       .y = y_array});
   return {y, bits};
 }
 
 std::tuple<Tensor, Tensor> forward(const Tensor& x, const MaybeTensor& bias,
                                    const MaybeTensor& residual, const MaybeTensor& key,
-                                   const MaybeTensor& path, FASTREG_EPILOGUE_PARAMETERS) {
-  return run_forward(x, bias, residual, {key, path}, {FASTREG_EPILOGUE_FIELDS()}, {});
+                                   const MaybeTensor& path, bool for_backward,
+                                   FASTREG_EPILOGUE_PARAMETERS) {
+  return run_forward(x, bias, residual, {key, path}, {FASTREG_EPILOGUE_FIELDS()}, for_backward, {});
 }
 
 // Returns the gradients of x, in `x_type`, and of the bias if `bias_type` is given.
@@ -182,9 +183,10 @@ Result compute(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& resi
                const Epilogue& e, const MaybeGenerator& generator) {
   check_arguments({"fastreg.dropout", x}, bias, residual, e);  // before the generator moves
   const Draws draws = e.draw(x, generator);
-  auto [y, mask] = call_kernel(forward_op(), x, bias, residual, draws.key, draws.path,
+  const bool history = needs_grad(maybe(x), bias, residual);
+  auto [y, mask] = call_kernel(forward_op(), x, bias, residual, draws.key, draws.path, history,
                                FASTREG_EPILOGUE_FIELDS(e.));
-  if (needs_grad(maybe(x), bias, residual)) {
+  if (history) {
     y = Dropout::apply(x, bias, residual, Result{y, if_used(mask, e), draws.path, e});
   }
   return {y, mask, draws.path, e};
@@ -217,7 +219,7 @@ Tensor dropout_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& res
     return x.copy_(compute(x, bias, residual, e, generator).y);
   }
   const Draws draws = e.draw(x, generator);
-  const auto [y, mask] = run_forward(x, bias, residual, draws, e, x.tensor_data());
+  const auto [y, mask] = run_forward(x, bias, residual, draws, e, history, x.tensor_data());
   // What mark_dirty does, which compiled autograd rejects. A view renews its history when it sees
   // a new version, so the version must change after the old history has been read.
   const Tensor tracked =
@@ -259,7 +261,7 @@ TORCH_LIBRARY_FRAGMENT(fastreg, m) {
   m.def("apply_mask(Tensor x, Tensor mask, int[] dim_order, float p) -> Tensor", &apply_mask);
   define_kernel(m, "_dropout_forward",
                 "(Tensor x, Tensor? bias, Tensor? residual, Tensor? key, Tensor? "
-                "path, " FASTREG_EPILOGUE_SCHEMA ") -> (Tensor, Tensor)",
+                "path, bool for_backward, " FASTREG_EPILOGUE_SCHEMA ") -> (Tensor, Tensor)",
                 TORCH_FN(dropout_op::forward));
   define_backward(m, "_dropout_backward",
                   "(Tensor grad, Tensor? x, Tensor? bias, Tensor? mask, Tensor? path, "

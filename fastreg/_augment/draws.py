@@ -125,12 +125,21 @@ def draw(s: Settings, count: int, height: int, width: int, device: torch.device)
         corner = (uniform(count, 2) * size).floor() - s.cutout // 2
         params.cutout.copy_(torch.cat([corner, corner + s.cutout], 1))
     if s.mixup or s.cutmix:
+        alphas = constant((s.cutmix, s.mixup), device).double()
         # With both, each image gets one of them.
-        cuts = uniform(count, 1) < (0.5 if s.mixup and s.cutmix else float(bool(s.cutmix)))
-        alpha = torch.where(cuts, s.cutmix, s.mixup).double().expand(count, 2)
-        share = torch._sample_dirichlet(alpha)[:, :1].float()
-        params.mixup.copy_(share.masked_fill(cuts, 1).squeeze(1))
-        centre = (uniform(count, 2) * size).floor()
-        reach = (0.5 * (1 - share).sqrt() * size).floor() * cuts
-        params.cutmix.copy_(torch.cat([centre - reach, centre + reach], 1))
+        cuts = uniform(count, 1) < 0.5 if s.mixup and s.cutmix else None
+        alpha = (
+            alphas[int(not s.cutmix)] if cuts is None else torch.where(cuts, alphas[0], alphas[1])
+        )
+        share, rest = torch._sample_dirichlet(alpha.expand(count, 2)).float().split(1, 1)
+        if cuts is not None:
+            share, rest = share.masked_fill(cuts, 1), rest * cuts
+        if s.mixup:
+            params.mixup.copy_(share.squeeze(1))
+        if s.cutmix:
+            centre, reach = (
+                (uniform(count, 2) * size).floor_(),
+                (rest.sqrt() * size).div_(2).floor_(),
+            )
+            params.cutmix.copy_(torch.cat([centre - reach, centre + reach], 1))
     return params

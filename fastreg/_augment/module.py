@@ -167,8 +167,8 @@ class Augment(torch.nn.Module):
         if labels is None:
             return batch
         if labels.dim() == 2 and (mixes or replayed):
-            share = params.own_share(*size)[:, None].to(labels)
-            labels = labels.roll(1, 0).lerp(labels, share)
+            share = params.own_share(*size) if replayed or self.settings.cutmix else params.mixup
+            labels = labels.roll(1, 0).lerp_(labels, share.unsqueeze(1).to(labels))
         return batch, labels
 
     _forward_outside_graph = torch._disable_dynamo(forward)
@@ -210,10 +210,12 @@ class Augment(torch.nn.Module):
             return labels
         if labels.is_floating_point():
             raise TypeError(f"fastreg.Augment: class labels must be integers, got {labels.dtype}")
-        index = labels.long()[:, None]
+        index = labels.long().unsqueeze(1)
         # On a GPU a look at the values would wait for it: there scatter's own assertion stands.
-        if labels.is_cpu and count and not 0 <= index.min() <= index.max() < classes:
-            raise _refuse("labels", f"in [0, {classes})", f"{index.min()} to {index.max()}")
+        if labels.is_cpu and count:
+            least, most = map(int, index.aminmax())
+            if least < 0 or most >= classes:
+                raise _refuse("labels", f"in [0, {classes})", f"{least} to {most}")
         return torch.zeros(count, classes, device=labels.device).scatter_(1, index, 1)
 
     def extra_repr(self) -> str:
