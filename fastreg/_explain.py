@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from fastreg._arguments import is_expanded
+
 
 class Site(NamedTuple):
     place: str  # the module that makes the call, or else the line
@@ -97,4 +99,7 @@ def _restoring(model: nn.Module) -> Iterator[None]:
             holder.clear()
             (holder.extend if isinstance(holder, list) else holder.update)(content)
         for tensor, value in zip(tensors, values, strict=True):
-            tensor.data.copy_(value)
+            if tensor.layout is not torch.strided or not is_expanded(
+                tensor
+            ):  # else it is read-only
+                tensor.data.copy_(value)

@@ -353,6 +353,7 @@ def test_explain_changes_nothing():
             self.table = nn.Embedding(3, 4, max_norm=0.1)
             self.last = nn.BatchNorm1d(4, momentum=None)
             self.calls, self.seen = 0, []
+            self.register_buffer("ones", torch.ones(1).expand(4))
 
         def forward(self, x, *, index):
             self.calls += 1

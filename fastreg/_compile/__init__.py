@@ -1,11 +1,4 @@
-"""The torch.compile back end: it rewrites Dynamo's graph to call the fused ops.
-
-calls    what a node calls, and with which arguments
-effects  what it reads and writes, and which values share memory
-steps    the spellings of each step that an op can fuse
-chains   which steps go together, and why others do not
-rewrite  the new graph
-"""
+"""The torch.compile back end: it rewrites Dynamo's graph to call the fused ops."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
