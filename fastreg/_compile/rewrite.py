@@ -34,12 +34,12 @@ def checkpoints(module: GraphModule) -> Iterator[tuple[Node, GraphModule]]:
 
 def _really_checkpoint(node: Node, body: GraphModule) -> None:
     """Dynamo's op is a note to a compiler. Run as it is, it recomputes with other random draws."""
-    options = {"use_reentrant": False, **node.kwargs}
+    options: dict[str, Any] = {"use_reentrant": False, **node.kwargs}
     if "_checkpoint_context_fn" in body.meta:
         options["context_fn"] = body.meta["_checkpoint_context_fn"]
 
     def checkpointed(function: GraphModule, *arguments: Any) -> Any:
-        return checkpoint(function.forward, *arguments, **options)  # type: ignore[arg-type]
+        return checkpoint(function.forward, *arguments, **options)
 
     node.target, node.kwargs = checkpointed, {}
 
