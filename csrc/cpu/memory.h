@@ -114,50 +114,42 @@ struct Format<Half> {
 
 }  // namespace detail
 
-// The first n lanes from memory, and zeros in the others.
+// The first n lanes from memory, and zeros in the others. Do not test n with __builtin_constant_p:
+// GCC 12's inliner then takes a live branch for unreachable.
 template <class T>
 FASTREG_INLINE Wide<T> load(const T* from, int n = kLanes<Arithmetic<T>>) {
-  using Format = detail::Format<T>;
-  typename Format::Stored v{};
-  if (__builtin_constant_p(n) && n == kLanes<Arithmetic<T>>) {
-    std::memcpy(&v, from, sizeof v);
-    return Format::widen(v);
-  }
-#if defined(CPU_CAPABILITY_AVX512)
-  if constexpr (sizeof(T) == 2) v = decltype(v)(_mm256_maskz_loadu_epi16((1u << n) - 1, from));
-  if constexpr (sizeof(T) == 4) v = _mm512_maskz_loadu_ps((1u << n) - 1, from);
-  if constexpr (sizeof(T) == 8) v = _mm512_maskz_loadu_pd((1u << n) - 1, from);
-#else
+  typename detail::Format<T>::Stored v;
   if (n == kLanes<Arithmetic<T>>) [[likely]] {
     std::memcpy(&v, from, sizeof v);
   } else {
+#if defined(CPU_CAPABILITY_AVX512)
+    if constexpr (sizeof(T) == 2) v = decltype(v)(_mm256_maskz_loadu_epi16((1u << n) - 1, from));
+    if constexpr (sizeof(T) == 4) v = _mm512_maskz_loadu_ps((1u << n) - 1, from);
+    if constexpr (sizeof(T) == 8) v = _mm512_maskz_loadu_pd((1u << n) - 1, from);
+#else
     decltype(v) part{};
     std::memcpy(&part, from, n * sizeof(T));
     v = part;
-  }
 #endif
-  return Format::widen(v);
+  }
+  return detail::Format<T>::widen(v);
 }
 
 template <class T>
 FASTREG_INLINE void store(T* to, Wide<T> wide, int n = kLanes<Arithmetic<T>>) {
   const auto v = detail::Format<T>::round(wide);
-  if (__builtin_constant_p(n) && n == kLanes<Arithmetic<T>>) {
-    std::memcpy(static_cast<void*>(to), &v, sizeof v);
-    return;
-  }
-#if defined(CPU_CAPABILITY_AVX512)
-  if constexpr (sizeof(T) == 2) _mm256_mask_storeu_epi16(to, (1u << n) - 1, __m256i(v));
-  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, (1u << n) - 1, v);
-  if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, (1u << n) - 1, v);
-#else
   if (n == kLanes<Arithmetic<T>>) [[likely]] {
     std::memcpy(static_cast<void*>(to), &v, sizeof v);
   } else {
+#if defined(CPU_CAPABILITY_AVX512)
+    if constexpr (sizeof(T) == 2) _mm256_mask_storeu_epi16(to, (1u << n) - 1, __m256i(v));
+    if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, (1u << n) - 1, v);
+    if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, (1u << n) - 1, v);
+#else
     const auto part = v;
     std::memcpy(static_cast<void*>(to), &part, n * sizeof(T));
-  }
 #endif
+  }
 }
 
 inline constexpr int64_t kLeadBytes = 2048;  // how far ahead to prefetch a stream
