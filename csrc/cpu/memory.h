@@ -22,21 +22,29 @@ namespace detail {
 using Words = Vec<uint32_t>;
 using Shorts = Vec<uint16_t, kLanes<float>>;
 
-FASTREG_INLINE Words extend(Shorts v) {
+// Between shorts and the upper halves of words. In AVX2 a shuffle is quick only within 16 bytes.
+FASTREG_INLINE Words as_upper_halves(Shorts v) {
 #if defined(CPU_CAPABILITY_AVX512)
-  return Words(_mm512_cvtepu16_epi32(__m256i(v)));
+  return Words(_mm512_cvtepu16_epi32(__m256i(v))) << 16;
 #elif defined(CPU_CAPABILITY_AVX2)
-  return Words(_mm256_cvtepu16_epi32(__m128i(v)));
+  const Words bytes = lane_numbers<Words>() * 0x02020000 + 0x01008080;  // 0x80 gives zero
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(v)), __m256i(bytes)));
 #else
-  return __builtin_convertvector(v, Words);
+  return __builtin_convertvector(v, Words) << 16;
 #endif
 }
 
 FASTREG_INLINE Shorts upper_halves(Words v) {
+#if defined(CPU_CAPABILITY_AVX2)
+  constexpr int64_t kBytes = 0x0f0e0b0a07060302;
+  const __m256i apart = _mm256_shuffle_epi8(__m256i(v), __m256i{kBytes, -1, -1, kBytes});
+  return Shorts(_mm256_castsi256_si128(apart) | _mm256_extracti128_si256(apart, 1));
+#else
   const auto shorts = cast_bits<Vec<uint16_t>>(v);
   return [shorts]<int... I>(std::integer_sequence<int, I...>) FASTREG_LAMBDA {
     return __builtin_shufflevector(shorts, shorts, (2 * I + 1)...);
   }(std::make_integer_sequence<int, kLanes<float>>{});
+#endif
 }
 
 #if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
@@ -59,11 +67,11 @@ struct Format {
 template <>
 struct Format<BFloat16> {
   using Stored = Shorts;
-  static FASTREG_INLINE Vec<float> widen(Shorts v) {
-    return cast_bits<Vec<float>>(extend(v) << 16);
-  }
-  static FASTREG_INLINE Shorts round(Vec<float> v) {
-    // To nearest even. A NaN is cut instead: arithmetic has set a bit in its upper half.
+  static FASTREG_INLINE Vec<float> widen(Shorts v) { return Vec<float>(as_upper_halves(v)); }
+  static FASTREG_INLINE Shorts round(Vec<float> v) { return upper_halves(round_upper(v)); }
+
+  // To nearest even. A NaN is cut instead: arithmetic has set a bit in its upper half.
+  static FASTREG_INLINE Words round_upper(Vec<float> v) {
     const Words bits = cast_bits<Words>(v);
 #if defined(CPU_CAPABILITY_AVX512)
     // vcvtneps2bf16 flushes subnormals, and a test for them costs more than it saves.
@@ -71,9 +79,10 @@ struct Format<BFloat16> {
     const __m512i raw = __m512i(bits), half = _mm512_set1_epi32(0x8000);
     const __mmask16 odd = _mm512_mask_test_epi32_mask(number, raw, _mm512_set1_epi32(0x10000));
     const __m512i even = _mm512_mask_add_epi32(raw, number, raw, _mm512_set1_epi32(0x7fff));
-    return upper_halves(Words(_mm512_mask_add_epi32(even, odd, raw, half)));
+    return Words(_mm512_mask_add_epi32(even, odd, raw, half));
 #else
-    return upper_halves(v == v ? bits + 0x7fff + ((bits >> 16) & 1) : bits);
+    const Words number = Words(v == v), odd = bits >> 16 & 1;
+    return bits + ((odd + 0x7fff) & number);
 #endif
   }
 };
@@ -94,11 +103,11 @@ struct Format<Half> {
   // The exponent biases differ by 112. A subnormal half counts in steps of 2^-24, as does the
   // mantissa of a float just above 0.5, so adding or subtracting 0.5 converts it.
   static FASTREG_INLINE Vec<float> widen(Shorts v) {
-    const Words size = extend(v) & 0x7fff;
+    const Words size = as_upper_halves(v) >> 16 & 0x7fff;
     const Words subnormal = cast_bits<Words>(cast_bits<Vec<float>>(size | 0x3f000000) - 0.5f);
     const Words normal = (size << 13) + (112 << 23);
     const Words bits = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal | 0x7f800000;
-    return cast_bits<Vec<float>>(bits | (extend(v) & 0x8000) << 16);
+    return cast_bits<Vec<float>>(bits | (as_upper_halves(v) & 0x80000000));
   }
   static FASTREG_INLINE Shorts round(Vec<float> v) {
     const Words size = cast_bits<Words>(v) & 0x7fffffff;
@@ -210,7 +219,9 @@ FASTREG_INLINE void finish_stores() {
 // What `v` would be after a store to T and a load.
 template <class T>
 FASTREG_INLINE Wide<T> rounded(Wide<T> v) {
-  return detail::Format<T>::widen(detail::Format<T>::round(v));
+  using Format = detail::Format<T>;
+  if constexpr (std::is_same_v<T, BFloat16>) return Wide<T>(Format::round_upper(v) & 0xffff0000);
+  return Format::widen(Format::round(v));
 }
 
 // Calls f(i, n) for each vector of A in [begin, end). Only the last can have fewer than all lanes.
