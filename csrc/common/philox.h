@@ -66,15 +66,15 @@ struct Threshold {
 template <class U>
 FASTREG_INLINE U keep_bits(Words<U> random, Threshold threshold) {
   const U dither = (random.w[0] ^ random.w[1] ^ random.w[2] ^ random.w[3]) & 0xffff;
-  // For a and b below 2^31, the top bit of a - b says a < b.
+  // For a and b within 2^24 of each other, each of the top eight bits of a - b says a < b.
   const U last_dropped = ((dither - threshold.low) >> 31) + (threshold.high - 1);
   U bits{};
   FASTREG_UNROLL
-  for (int i = 3; i >= 0; --i) {
-    bits = (bits << 1) | ((last_dropped - (random.w[i] >> 16)) >> 31);
-    bits = (bits << 1) | ((last_dropped - (random.w[i] & 0xffff)) >> 31);
+  for (int i = 0; i < 4; ++i) {
+    bits |= (last_dropped - (random.w[i] & 0xffff)) & 1u << (24 + 2 * i);
+    bits |= (last_dropped - (random.w[i] >> 16)) & 1u << (25 + 2 * i);
   }
-  return bits;
+  return bits >> 24;
 }
 
 // What a kept element is multiplied by. At p = 1 nothing is kept.

@@ -12,6 +12,11 @@ struct SgdOptions {
   const float* stored_lr = nullptr;  // on the device; if present, it replaces `lr`
 };
 
+// Whether SgdRule::step may be told kCommon.
+FASTREG_INLINE bool is_common(const SgdOptions& o, bool first) {
+  return !(first && o.momentum != 0) && !o.decoupled && !o.proximal;
+}
+
 // A weight is `value + rest`. `rest` is what 16-bit storage could not hold, and the step is added
 // to it first, where a small step is not rounded away.
 template <class V>
@@ -36,7 +41,7 @@ template <class V>
 struct SgdRule {
   using S = typename Math<V>::Scalar;
   S lr, sign, momentum, intake, l2, decay, l1, shrink;
-  bool has_momentum, first, nesterov;
+  bool has_l2, has_l1, has_decay, has_shrink, has_momentum, first, nesterov;
 
   // `first`: the momentum buffer holds nothing yet.
   FASTREG_INLINE SgdRule(const SgdOptions& o, bool first)
@@ -48,23 +53,28 @@ struct SgdRule {
         decay(o.decoupled ? o.weight_decay : 0),
         l1(o.proximal ? 0 : o.l1),
         shrink(o.proximal ? lr * S(o.l1) : 0),
+        has_l2(l2 != 0),
+        has_l1(l1 != 0),
+        has_decay(decay != 0),
+        has_shrink(shrink != 0),
         has_momentum(o.momentum != 0),
         first(first),
         nesterov(o.nesterov) {}
 
   // Terms that are off are skipped and not multiplied by zero, which would turn Inf into NaN.
+  template <bool kCommon = false>
   FASTREG_INLINE Weight<V> step(Weight<V> w, V grad, V& buffer) const {
     const V before = w.total();
     V g = grad * sign;
-    if (l2 != 0) g = madd(before, splat<V>(l2), g);
-    if (l1 != 0) g += before > 0 ? splat<V>(l1) : before < 0 ? splat<V>(-l1) : V{};
+    if (has_l2) g = madd(before, splat<V>(l2), g);
+    if (has_l1) g += before > 0 ? splat<V>(l1) : before < 0 ? splat<V>(-l1) : V{};
     if (has_momentum) {
-      buffer = first ? g : madd(g, splat<V>(intake), buffer * momentum);
+      buffer = !kCommon && first ? g : madd(g, splat<V>(intake), buffer * momentum);
       g = nesterov ? madd(buffer, splat<V>(momentum), g) : buffer;
     }
-    if (decay != 0) g = madd(before, splat<V>(decay), g);
+    if (!kCommon && has_decay) g = madd(before, splat<V>(decay), g);
     w.rest = madd(g, splat<V>(-lr), w.rest);
-    if (shrink != 0) {
+    if (!kCommon && has_shrink) {
       const V after = w.total();
       const V pull = clamp(after, splat<V>(-shrink), splat<V>(shrink));
       w.rest = pull == after ? -w.value : w.rest - pull;

@@ -16,7 +16,8 @@ struct Tile {
   int64_t begin, length, count = 1, stride = 0;
 };
 
-inline constexpr int64_t kLaps = 8;  // rows that a sum by columns takes together
+// Rows that a sum by columns takes together. They often share a cache set: eight overflowed it.
+inline constexpr int64_t kLaps = 4;
 
 // Consecutive channels that are processed together, and where their elements are.
 struct Group {

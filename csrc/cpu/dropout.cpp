@@ -47,9 +47,29 @@ __attribute__((noinline)) void drop(const From* from, const To* residual, Output
   for_each_vector<A>(tile.begin, tile.begin + tile.length, body);
 }
 
+// Drop path alone. The samples are the channels of a walk, which is quick however short they are.
+template <class From, class To>
+void drop_samples(int64_t numel, const From* from, const To* residual, Output<To> to,
+                  const DropPath path) {
+  using A = Arithmetic<From>;
+  const Group group = Plan::whole(numel, path.samples);
+  const Table<A> table(group, 1);
+  A* const factors = table[0];
+#pragma omp simd
+  for (int64_t n = 0; n < path.samples.size; ++n) factors[n] = path.factor(n);
+  table.spread(0, 1);
+  const auto body = [=](int64_t i, int n, Coefficients<A, 1> k) FASTREG_LAMBDA {
+    const Vec<A> v = read_ahead(from, i, n) * k[0];
+    to.store(i, residual ? v + read_ahead(residual, i, n) : v, n);
+  };
+  for_each_tile(group, [&](Tile tile) { map_tile<1>(group, tile, table, body); });
+}
+
 template <class From, class To>
 void drop_all(const Group& group, const From* from, const To* residual, Output<To> to,
-              const Mask& mask, const DropPath& path) {
+              const Mask& mask, DropPath path) {
+  if (path.uniform && !mask.bits) return drop_samples(group.tile.length, from, residual, to, path);
+  const auto draws = spread_draws(path);
   const auto loop =
       mask.p > 0 && !residual && !path.uniform ? drop<true, From, To> : drop<false, From, To>;
   for_each_tile(group, [&](Tile tile) {
@@ -58,7 +78,7 @@ void drop_all(const Group& group, const From* from, const To* residual, Output<T
 }
 
 template <class X, class Y>
-void forward(const DropoutForward& a) {
+void forward(DropoutForward a) {
   using A = Arithmetic<X>;
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* residual = static_cast<const Y*>(a.residual.data);
@@ -66,6 +86,7 @@ void forward(const DropoutForward& a) {
   const Group group = group_for(a.numel, a.bias_axis);
 
   if (!a.bias && !a.activation.kind) return drop_all(group, x, residual, y, a.mask, a.path);
+  const auto draws = spread_draws(a.path);
   const Table<A> bias = bias_table<A>(group, a.bias);
   with_activation<Vec<A>>(a.activation, [&](auto activation) {
     const auto body = [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(a.path)](
@@ -81,7 +102,7 @@ void forward(const DropoutForward& a) {
 }
 
 template <class X, class Y>
-void backward(const DropoutBackward& a) {
+void backward(DropoutBackward a) {
   using A = Arithmetic<X>;
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* grad_y = static_cast<const Y*>(a.grad_y.data);
@@ -91,6 +112,7 @@ void backward(const DropoutBackward& a) {
   if (!a.grad_bias && !a.activation.kind) {
     return drop_all<Y, X>(group, grad_y, nullptr, grad_x, a.mask, a.path);
   }
+  const auto draws = spread_draws(a.path);
   const Table<A> bias = bias_table<A>(group, a.bias);
   with_activation<Vec<A>>(a.activation, [&](auto activation) {
     const auto body = [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(a.path)](
@@ -112,15 +134,11 @@ void backward(const DropoutBackward& a) {
 
 }  // namespace
 
-void dropout_forward(const DropoutForward& given, Context&) {
-  DropoutForward a = given;
-  const auto draws = spread_draws(a.path);
+void dropout_forward(const DropoutForward& a, Context&) {
   Types::with(a.x.dtype, a.y.dtype, [&]<class X, class Y>(X, Y) { forward<X, Y>(a); });
 }
 
-void dropout_backward(const DropoutBackward& given, Context&) {
-  DropoutBackward a = given;
-  const auto draws = spread_draws(a.path);
+void dropout_backward(const DropoutBackward& a, Context&) {
   Types::with(a.grad_x.dtype, a.grad_y.dtype, [&]<class X, class Y>(X, Y) { backward<X, Y>(a); });
 }
 

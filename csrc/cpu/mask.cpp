@@ -9,12 +9,22 @@ namespace {
 constexpr int kBatch = kVectorBytes == 64 ? 2 : 1;
 constexpr int kBatchBytes = kBatch * kLanes<uint32_t>;
 
+// GCC's own conversion goes lane by lane below AVX-512.
+FASTREG_INLINE auto low_bytes(Vec<uint32_t> v) {
+#if defined(CPU_CAPABILITY_AVX2)
+  const __m256i apart = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400));
+  return _mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(apart), _mm256_extracti128_si256(apart, 1)));
+#else
+  return __builtin_convertvector(v, Vec<uint8_t, kLanes<uint32_t>>);
+#endif
+}
+
 FASTREG_INLINE void draw_batch(Key key, Threshold threshold, uint64_t byte, uint8_t* to) {
   const auto random = random_words<kBatch>(key, byte);
   FASTREG_UNROLL
   for (int b = 0; b < kBatch; ++b) {
-    const auto bytes =
-        __builtin_convertvector(keep_bits(random[b], threshold), Vec<uint8_t, kLanes<uint32_t>>);
+    const auto bytes = low_bytes(keep_bits(random[b], threshold));
     std::memcpy(to + b * sizeof bytes, &bytes, sizeof bytes);
   }
 }

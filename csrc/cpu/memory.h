@@ -238,7 +238,8 @@ void convert(To* to, const From* from, int64_t count) {
     for_each_vector<Arithmetic<To>>(
         0, count, [=](int64_t i, int n) FASTREG_LAMBDA { store(to + i, load(from + i, n), n); });
   } else {
-    std::transform(from, from + count, to, [](From x) { return static_cast<To>(double(x)); });
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) to[i] = static_cast<To>(double(from[i]));
   }
 }
 

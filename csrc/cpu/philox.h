@@ -32,18 +32,25 @@ template <int N>
 FASTREG_INLINE std::array<Words<Vec<uint32_t>>, N> random_words(Key key, uint64_t first) {
   using Counters = Vec<uint64_t>;
   using Narrow = Vec<uint32_t>;
+  // Two vectors take the counters in pairs by turns, so that joining them stays within 16 bytes.
+  const Counters lanes = lane_numbers<Counters>(), pairs = lanes + (lanes & ~uint64_t{1});
+  const auto join = [](Counters a, Counters b) FASTREG_LAMBDA {
+    constexpr auto kSource = [](int l) {
+      return l / 4 * 4 + l % 2 * 2 + l / 2 % 2 * kLanes<float>;
+    };
+    return Narrow(shuffle<kSource>(Vec<float>(a), Vec<float>(b)));
+  };
   Words<Counters> c[2 * N];
   FASTREG_UNROLL
   for (int b = 0; b < 2 * N; ++b) {
-    c[b] = mask_counter(key, lane_numbers<Counters>() + (first + b * kLanes<uint64_t>));
+    c[b] = mask_counter(key, pairs + (first + b / 2 * kLanes<uint32_t> + b % 2 * 2));
   }
   philox(c, key.seed);
   std::array<Words<Narrow>, N> random;
   FASTREG_UNROLL
   for (int b = 0; b < N; ++b) {
     FASTREG_UNROLL
-    for (int k = 0; k < 4; ++k)
-      random[b].w[k] = pick<0, 2>(Narrow(c[2 * b].w[k]), Narrow(c[2 * b + 1].w[k]));
+    for (int k = 0; k < 4; ++k) random[b].w[k] = join(c[2 * b].w[k], c[2 * b + 1].w[k]);
   }
   return random;
 }

@@ -1,15 +1,14 @@
 #include <vector>
 
+#include "cpu/channels.h"
 #include "cpu/kernels.h"
-#include "cpu/memory.h"
-#include "cpu/parallel.h"
 
 namespace fastreg::cpu {
 namespace {
 
-// Under max-norm, rows are updated about this many elements at a time and then measured, while
-// they are still in the first-level cache.
-constexpr int64_t kBlock = 2048;
+// Under max-norm, rows are updated and measured about this many elements at a time, and then
+// scaled while they are still in cache.
+constexpr int64_t kBlock = 8192;
 
 template <class T>
 struct Weights {
@@ -17,8 +16,9 @@ struct Weights {
   T* param;
   float* compensation;
 
-  explicit Weights(const SgdTensor& t)
-      : param(static_cast<T*>(t.param.data)), compensation(t.compensation) {}
+  Weights(const SgdTensor& t, int64_t begin)
+      : param(static_cast<T*>(t.param.data) + begin),
+        compensation(t.compensation ? t.compensation + begin : nullptr) {}
 
   FASTREG_INLINE Weight<V> get(int64_t i, int n) const {
     const V value = read_ahead(param, i, n);
@@ -30,62 +30,104 @@ struct Weights {
     return {value, -V{}};  // adding -0 changes nothing, so the compiler drops it
   }
 
-  FASTREG_INLINE void set(int64_t i, int n, Weight<V> w) const {
-    store(param + i, w.total(), n);
-    if constexpr (sizeof(T) == 2) {
-      if (compensation) store(compensation + i, w.left_over(rounded<T>(w.total())), n);
-    }
+  // Returns the weight as it is now stored.
+  FASTREG_INLINE V set(int64_t i, int n, Weight<V> w) const {
+    const V total = w.total(), stored = rounded<T>(total);
+    store(param + i, total, n);
+    if (sizeof(T) != 2 || !compensation) return stored;
+    if constexpr (sizeof(T) == 2) store(compensation + i, w.left_over(stored), n);
+    return total;
   }
 };
 
-template <class T>
-__attribute__((noinline)) void update(const SgdTensor& t, const float* grad_scale, int64_t begin,
-                                      int64_t end) {
+// Steps the elements from `begin` on. kCommon: the tests for the rarer options are compiled out.
+template <class T, bool kCommon>
+class Update {
   using V = Wide<T>;
-  const Weights<T> weights(t);
-  const SgdRule<V> rule(*t.options, t.first);
-  T *const grad = static_cast<T*>(t.grad), *const buffer = static_cast<T*>(t.buffer);
-  const Arithmetic<T> unscale = grad_scale ? 1.0 / *grad_scale : 1;
-  for_each_vector<Arithmetic<T>>(begin, end, [=](int64_t i, int n) FASTREG_LAMBDA {
-    V g = read_ahead(grad, i, n);
-    if (grad_scale) store(grad + i, g *= unscale, n);
-    V velocity = buffer && !rule.first ? read_ahead(buffer, i, n) : V{};
-    weights.set(i, n, rule.step(weights.get(i, n), g, velocity));
-    if (buffer) store(buffer + i, velocity, n);
-  });
-}
+
+ public:
+  Update(const SgdTensor& t, const float* grad_scale, int64_t begin)
+      : weights_(t, begin),
+        rule_(*t.options, t.first),
+        grad_(static_cast<T*>(t.grad) + begin),
+        buffer_(t.buffer ? static_cast<T*>(t.buffer) + begin : nullptr),
+        unscales_(grad_scale),
+        unscale_(grad_scale ? 1.0 / *grad_scale : 1) {}
+
+  FASTREG_INLINE V operator()(int64_t i, int n) const {
+    V g = read_ahead(grad_, i, n);
+    if (!kCommon && unscales_) store(grad_ + i, g *= unscale_, n);
+    const bool reads = rule_.has_momentum && (kCommon || !rule_.first);
+    V velocity = reads ? read_ahead(buffer_, i, n) : V{};
+    const Weight<V> w = rule_.template step<kCommon>(weights_.get(i, n), g, velocity);
+    if (rule_.has_momentum) store(buffer_ + i, velocity, n);
+    return weights_.set(i, n, w);
+  }
+
+ private:
+  Weights<T> weights_;
+  SgdRule<V> rule_;
+  T *grad_, *buffer_;
+  bool unscales_;
+  Arithmetic<T> unscale_;
+};
 
 template <class T>
-FASTREG_INLINE void limit_norm(const Weights<T> weights, int64_t begin, int64_t end, double limit) {
+void limit_rows(const Group& group, const Table<Arithmetic<T>>& factors, const Weights<T> weights) {
+  using V = Wide<T>;
+  map_tile<1>(group, group.tile, factors,
+              [=](int64_t i, int n, Coefficients<Arithmetic<T>, 1> k) FASTREG_LAMBDA {
+                const Weight<V> w = weights.get(i, n);
+                if constexpr (sizeof(T) > 2) return weights.set(i, n, {w.total() * k[0], -V{}});
+                // A row within the limit keeps all digits of its compensation.
+                const auto stays = k[0] == 1;
+                return weights.set(i, n,
+                                   {stays ? w.value : w.total() * k[0], stays ? w.rest : -V{}});
+              });
+}
+
+// A block's rows are the channels of a walk, so short ones share their vectors.
+template <class T, class Update>
+void step_rows(const SgdTensor& t, const Update update, int64_t begin, int64_t length) {
   using A = Arithmetic<T>;
   using V = Wide<T>;
-  constexpr int64_t kChain = 128 * kLanes<A>;  // then the float sums move to doubles
-  Vec<double> squares{};
-  for (int64_t start = begin; start < end; start += kChain) {
-    V even{}, odd{};  // two chains of additions in turn, to halve their latency
-    for_each_vector<A>(start, std::min(start + kChain, end), [&](int64_t i, int n) FASTREG_LAMBDA {
-      const V w = weights.get(i, n).total();
-      even = std::exchange(odd, madd(w, w, even));
-    });
-    squares += widen_sum(even + odd);
+  const int64_t rows = length / t.row;
+  const Group group = Plan::whole(length, {rows, t.row});
+  const Table<A> factors(group, 1);
+  const Scratch<double> sums =
+      sum_channels<0, 1>(group, factors, [=](int64_t i, int n, Coefficients<A, 0>) FASTREG_LAMBDA {
+        const V w = update(i, n);
+        return Terms<A, 1>{w * w};
+      });
+  const double *const squares = sums[0], limit = t.options->max_norm;
+  int64_t over = 0;
+#pragma omp simd reduction(+ : over)
+  for (int64_t r = 0; r < rows; ++r) over += squares[r] > limit * limit;
+  if (!over) return;
+
+  A* const factor = factors[0];
+#pragma omp simd
+  for (int64_t r = 0; r < rows; ++r) {
+    factor[r] = squares[r] > limit * limit ? max_norm_factor(std::sqrt(squares[r]), limit) : 1;
   }
-  const double square = sum_lanes(squares);
-  if (!(square > limit * limit)) return;
-  const A factor = max_norm_factor(std::sqrt(square), limit);
-  for_each_vector<A>(begin, end, [=](int64_t i, int n) FASTREG_LAMBDA {
-    weights.set(i, n, {weights.get(i, n).total() * factor, -V{}});
-  });
+  factors.spread(0, 1);
+  limit_rows<T>(group, factors, Weights<T>(t, begin));
 }
 
-template <class T>
+template <class A, class Update>
+__attribute__((noinline)) void step_elements(const Update& update, int64_t length) {
+  for_each_vector<A>(0, length, update);
+}
+
+// Threads cut a tensor only at multiples of this, so that the order of a row's sum is fixed.
+int64_t unit(const SgdTensor& t) { return t.row ? round_up(kBlock, t.row) : 32; }
+
+template <class T, bool kCommon>
 void step(const SgdTensor& t, const float* grad_scale, int64_t begin, int64_t end) {
-  if (!t.row) return update<T>(t, grad_scale, begin, end);
-  for (const int64_t block = round_up(kBlock, t.row); begin < end; begin += block) {
-    const int64_t stop = std::min(begin + block, end);
-    update<T>(t, grad_scale, begin, stop);
-    for (int64_t row = begin; row < stop; row += t.row) {
-      limit_norm(Weights<T>(t), row, row + t.row, t.options->max_norm);
-    }
+  using Form = Update<T, kCommon>;
+  if (!t.row) return step_elements<Arithmetic<T>>(Form(t, grad_scale, begin), end - begin);
+  for (const int64_t block = unit(t); begin < end; begin += block) {
+    step_rows<T>(t, Form(t, grad_scale, begin), begin, std::min(block, end - begin));
   }
 }
 
@@ -102,12 +144,16 @@ void sgd_step(const SgdStep& a, Context&) {
     size_t k = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
     for (; starts[k] < end; ++k) {
       const SgdTensor& t = a.tensors[k];
-      const auto cut = [&](int64_t position) {  // between rows, or else between cache lines
-        const int64_t offset = std::max<int64_t>(position - starts[k], 0);
-        return offset < t.numel ? std::min(round_up(offset, t.row ? t.row : 32), t.numel) : t.numel;
+      const auto cut = [&](int64_t position) {
+        const int64_t offset = position - starts[k];
+        return offset <= 0        ? 0
+               : offset < t.numel ? std::min(round_up(offset, unit(t)), t.numel)
+                                  : t.numel;
       };
-      Types::with(t.param.dtype,
-                  [&]<class T>(T) { step<T>(t, a.grad_scale, cut(begin), cut(end)); });
+      const bool common = !a.grad_scale && is_common(*t.options, t.first);
+      Types::with(t.param.dtype, [&]<class T>(T) {
+        (common ? step<T, true> : step<T, false>)(t, a.grad_scale, cut(begin), cut(end));
+      });
     }
   });
 }
