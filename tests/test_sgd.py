@@ -334,6 +334,32 @@ def test_max_norm(shape):
     assert_close(weight, value.double().renorm(2, 0, 0.5))
 
 
+@pytest.mark.parametrize("row", [1, 2, 3, 9, 15, 16, 17, 147, 8193])
+def test_max_norm_scales_only_the_rows_beyond_it(row, threads):
+    value = torch.randn(40_000 // row + 1, row)
+    value *= torch.tensor([0.4, 3, 0.6]).repeat(len(value))[: len(value), None] / value.norm(
+        2, 1, True
+    )
+    results = []
+    for count in 1, 3:
+        threads(count)
+        weight = parameter(value.clone(), 0)
+        with unchanged(weight[::3]):
+            SGD([weight], max_norm=0.5).step()
+        results.append(weight)
+    assert_close(results[0], value.double().renorm(2, 0, 0.5))
+    assert torch.equal(*results)
+
+
+def test_max_norm_keeps_the_compensation_of_other_rows():
+    value = torch.tensor([[1.0], [9.0]], dtype=torch.bfloat16)
+    weight = parameter(value, 1)
+    optimizer = SGD([weight], lr=2**-40, max_norm=2)
+    optimizer.step()
+    assert weight.tolist() == [[1], [2]]
+    assert optimizer.state[weight]["compensation"][0] == -(2**-40)
+
+
 @pytest.mark.parametrize("value", [-1.0, math.nan])
 @pytest.mark.parametrize(
     "name", ["lr", "momentum", "dampening", "weight_decay", "l1", "max_norm", "l1_mode"]

@@ -59,14 +59,15 @@ struct Curve {
   FASTREG_INLINE explicit Curve(Activation a) : kind(a.kind), slope(static_cast<S>(a.slope)) {}
 
   FASTREG_INLINE V value(V z) const {
+    if (kind == Activation::LeakyRelu) return z > V{} ? z : z * slope;
     if (kind == Activation::Silu) return times_sigmoid(z, z);
     if (kind == Activation::Gelu) return z * Math<V>::normal_cdf(z);
     if (kind == Activation::Hardswish) return z * (clamp(z + 3, V{}, splat<V>(6)) * S(1.0 / 6));
-    if (kind == Activation::LeakyRelu) return z > V{} ? z : z * slope;
     return times_sigmoid(z, cubic(z, kCubic));
   }
 
   FASTREG_INLINE V gradient(V z, V g) const {
+    if (kind == Activation::LeakyRelu) return z > V{} ? g : g * slope;
     if (kind == Activation::Silu) return through_sigmoid(g, z, z);
     if (kind == Activation::Gelu) {
       return g * madd(z * kNormalPeak, Math<V>::exp(z * z * S(-0.5)), Math<V>::normal_cdf(z));
@@ -74,7 +75,6 @@ struct Curve {
     if (kind == Activation::Hardswish) {
       return z <= -3 ? V{} : z >= 3 ? g : g * madd(z, splat<V>(1.0 / 3), splat<V>(0.5));
     }
-    if (kind == Activation::LeakyRelu) return z > V{} ? g : g * slope;
     return through_sigmoid(g, cubic(z, kCubic), cubic(z, 3 * kCubic));
   }
 

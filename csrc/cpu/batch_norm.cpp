@@ -326,6 +326,10 @@ void backward(const BatchNormBackward& a, const Group& group) {
       });
 }
 
+Plan plan(const BatchNorm& a, bool two_passes) {
+  return Plan(a.numel, a.channels, {two_passes, a.mask.bits != nullptr, a.path.uniform != nullptr});
+}
+
 }  // namespace
 
 void batch_norm_forward(const BatchNormForward& given, Context&) {
@@ -338,7 +342,9 @@ void batch_norm_forward(const BatchNormForward& given, Context&) {
   if (a.batches && !a.pool.all) ++*a.batches;
   const double momentum = a.cumulative ? 1.0 / *a.batches : a.momentum;
   Types::with(a.x.dtype, [&]<class T>(T) {
-    Plan(a.numel, a.channels).for_each_group([&](const Group& g) { forward<T>(a, g, momentum); });
+    plan(a, a.training && !a.pool.all).for_each_group([&](const Group& g) {
+      forward<T>(a, g, momentum);
+    });
   });
 }
 
@@ -346,7 +352,7 @@ void batch_norm_backward(const BatchNormBackward& given, Context&) {
   BatchNormBackward a = given;
   const auto draws = spread_draws(a.path);
   Types::with(a.x.dtype, [&]<class T>(T) {
-    Plan(a.numel, a.channels).for_each_group([&](const Group& g) { backward<T>(a, g); });
+    plan(a, true).for_each_group([&](const Group& g) { backward<T>(a, g); });
   });
 }
 

@@ -18,32 +18,44 @@ constexpr int64_t kMaxParts = 64;
 // A vector then touches two planes at most.
 bool is_planar(int64_t inner) { return inner >= kAlignment; }
 
+// Laps often share a cache set, which eight overflow.
+int64_t laps_for(Needs needs) { return needs.path ? 1 : 4; }
+
 }  // namespace
 
-Plan::Plan(int64_t numel, Axis channels) : numel_(numel), channels_(channels) {
+Plan::Plan(int64_t numel, Axis channels, Needs needs)
+    : numel_(numel), channels_(channels), needs_(needs) {
   const int64_t inner = channels.stride, row = channels.size * inner;
   rows_ = numel / row;
   planar_ = is_planar(inner) && (inner > kSmallPlane || rows_ < 16 || rows_ > kFewRows);
   const int64_t run = std::max(planar_ ? kMinPlaneRun : kMinColumnRun,
                                planar_ ? kGrain / rows_ : std::min(kGrain / rows_, kMaxRun));
-  group_size_ = round_up(ceil_div(run, inner), kAlignment / std::gcd(inner, kAlignment));
-  const int64_t groups = ceil_div(channels.size, group_size_);
-  const bool whole_bytes = row % 8 == 0 || rows_ == 1;  // else threads would share mask bytes
+  const int64_t step = kAlignment / std::gcd(inner, kAlignment);
+  group_size_ = round_up(ceil_div(run, inner), step);
+  int64_t groups = ceil_div(channels.size, group_size_);
+  bool balanced = groups >= 8;
+  if (groups >= 2 && !balanced) {  // few groups must be even in number, and nearly so in size
+    groups -= groups % 2;
+    group_size_ = round_up(ceil_div(channels.size, groups), step);
+    balanced = 4 * groups * group_size_ <= 5 * channels.size;
+  }
+  const bool whole_bytes = !needs.mask || row % 8 == 0 || rows_ == 1;
   // Many short runs cost more than they save while the whole array stays in the last-level cache.
   const bool scattered = rows_ >= 64 && numel <= kCached;
-  const bool pays = planar_ ? !scattered && (groups >= 8 || groups % 2 == 0) : rows_ <= kFewRows;
-  if (groups < 2 || !whole_bytes || !pays) group_size_ = channels.size;
+  // With one pass, groups only share out the work on the coefficients.
+  const bool pays = !needs.two_passes ? rows_ < 64 : planar_ ? !scattered : rows_ <= kFewRows;
+  if (!balanced || !whole_bytes || !pays) group_size_ = channels.size;
 }
 
 Group Plan::group(int64_t index) const {
-  if (group_size_ == channels_.size) return whole(numel_, channels_);
+  if (group_size_ == channels_.size) return whole(numel_, channels_, needs_);
   const int64_t inner = channels_.stride, first = index * group_size_;
   const int64_t count = std::min(group_size_, channels_.size - first), run = count * inner;
   const Tile tile{first * inner, run, rows_, channels_.size * inner};
-  return {first, count, inner, run, planar_, tile, run};
+  return {first, count, inner, run, planar_, tile, run, laps_for(needs_)};
 }
 
-Group Plan::whole(int64_t numel, Axis channels) {
+Group Plan::whole(int64_t numel, Axis channels, Needs needs) {
   const bool planar = is_planar(channels.stride);
   // A short row is repeated until it fills whole vectors and is worth a loop.
   int64_t period = channels.size * channels.stride;
@@ -55,7 +67,8 @@ Group Plan::whole(int64_t numel, Axis channels) {
   const int64_t most = std::min<int64_t>(numel / kGrain, std::sqrt(terms / 16));
   const int64_t parts = std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, kMaxParts));
   const int64_t part_length = round_up(ceil_div(numel, parts), kAlignment);
-  return {0, channels.size, channels.stride, period, planar, {0, numel}, part_length};
+  return {0,      channels.size, channels.stride, period,
+          planar, {0, numel},    part_length,     laps_for(needs)};
 }
 
 template <class A>

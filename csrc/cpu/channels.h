@@ -16,9 +16,6 @@ struct Tile {
   int64_t begin, length, count = 1, stride = 0;
 };
 
-// Rows that a sum by columns takes together. They often share a cache set: eight overflowed it.
-inline constexpr int64_t kLaps = 4;
-
 // Consecutive channels that are processed together, and where their elements are.
 struct Group {
   int64_t first, channels;
@@ -27,16 +24,18 @@ struct Group {
   bool planar;     // coefficients are broadcast; else they are loaded from a table of one period
   Tile tile;       // one run if the group has all channels
 
-  // How a group of one run is cut for threads. It depends on the shape alone, as does therefore
-  // the order of every sum.
+  // How a group of one run is cut for threads. It does not depend on their number, and so neither
+  // does the order of any sum.
   int64_t part_length;
+  int64_t laps;  // rows that a sum by columns takes together
+
   // How far ahead a first pass asks for its inputs, and any pass for what it meets cold. Alone,
   // the hardware fetches two streams at half the speed, and misses at each jump between runs.
   int64_t near(int64_t item_bytes) const {
-    const int64_t lead = kLeadBytes / item_bytes, laps = planar ? 1 : kLaps;
+    const int64_t lead = kLeadBytes / item_bytes;
     if (tile.count == 1) return planar ? lead : std::max(lead, laps * period);
-    return tile.length >= 8 * lead ? lead
-                                   : std::max(laps, ceil_div(lead, tile.length)) * tile.stride;
+    if (tile.length >= 8 * lead) return lead;
+    return std::max(planar ? 1 : laps, ceil_div(lead, tile.length)) * tile.stride;
   }
   // A second pass finds a small group's inputs in cache, and asks for the next group's instead.
   int64_t far(int64_t item_bytes) const {
@@ -52,13 +51,21 @@ struct Group {
   }
 };
 
+// What a walk's body does beside its arithmetic.
+struct Needs {
+  bool two_passes = true;
+  bool mask = false;  // each run must then start on one of its bytes
+  bool path = false;  // looking a sample up is slow, so rows are then taken one at a time
+};
+
 // Splits the channels into groups small enough to stay in cache between two passes, where that
 // leaves long runs and enough groups for the threads. Otherwise there is one group, cut in parts.
 class Plan {
  public:
-  Plan(int64_t numel, Axis channels);
+  Plan(int64_t numel, Axis channels, Needs needs);
   Group group(int64_t index) const;
-  static Group whole(int64_t numel, Axis channels);  // the one group of all channels
+  // The one group of all channels.
+  static Group whole(int64_t numel, Axis channels, Needs needs = {});
 
   template <class F>
   void for_each_group(const F& f) const {
@@ -72,6 +79,7 @@ class Plan {
  private:
   int64_t numel_;
   Axis channels_;
+  Needs needs_;
   int64_t rows_, group_size_;
   bool planar_;
 };
@@ -208,7 +216,7 @@ __attribute__((noinline)) void walk_columns(const Group& group, const Tile tile,
   // Only sums gain, and laps within one page defeat the prefetcher unless the data is cached
   // anyway.
   const bool together = S > 0 && period % W == 0 && (gap >= 2048 || group.tile.length <= 1 << 20);
-  const int64_t most = together ? kLaps : 1;
+  const int64_t most = together ? group.laps : 1;
   int chain = 0;
   for (int64_t run = 0; run < tile.count; ++run) {
     int64_t i = tile.begin + run * tile.stride, end = i + tile.length, column = phase;

@@ -10,8 +10,9 @@ namespace {
 constexpr int64_t kDrawLength = 2048;
 
 // One value for all elements is quickest as one long plane.
-Group group_for(int64_t numel, Axis bias) {
-  return Plan::whole(numel, bias.size > 1 ? bias : Axis{1, numel});
+Group group_for(int64_t numel, Axis bias, const DropPath& path) {
+  return Plan::whole(numel, bias.size > 1 ? bias : Axis{1, numel},
+                     {.path = path.uniform != nullptr});
 }
 
 template <class A>
@@ -83,21 +84,27 @@ void forward(DropoutForward a) {
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* residual = static_cast<const Y*>(a.residual.data);
   const Output<Y> y(a.y, a.numel, kLeadBytes / sizeof(Y), a.y.data == a.x.data);
-  const Group group = group_for(a.numel, a.bias_axis);
+  const Group group = group_for(a.numel, a.bias_axis, a.path);
 
   if (!a.bias && !a.activation.kind) return drop_all(group, x, residual, y, a.mask, a.path);
   const auto draws = spread_draws(a.path);
   const Table<A> bias = bias_table<A>(group, a.bias);
-  with_activation<Vec<A>>(a.activation, [&](auto activation) {
+  const auto run = [&]<bool kDrops>(auto activation, std::bool_constant<kDrops>) {
     const auto body = [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(a.path)](
                           int64_t i, int n, Coefficients<A, 1> k) mutable FASTREG_LAMBDA {
-      Vec<A> v = path.apply(i, mask.forward(i, n, activation, read_ahead(x, i, n) + k[0]));
-      if (residual) v += read_ahead(residual, i, n);
+      Vec<A> v = read_ahead(x, i, n) + k[0];
+      v = kDrops ? path.apply(i, mask.forward(i, n, activation, v)) : activation.value(v);
+      if (residual) [[unlikely]]
+        v += read_ahead(residual, i, n);
       y.store(i, v, n);
     };
     for_each_tile(group, [&](Tile tile) {
       after_drawing(a.mask, tile, [&](Tile piece) { map_tile<1>(group, piece, bias, body); });
     });
+  };
+  with_activation<Vec<A>>(a.activation, [&](auto activation) {
+    if (a.mask.bits || a.path.uniform) return run(activation, std::true_type{});
+    run(activation, std::false_type{});  // inference, where the tests would halve the speed
   });
 }
 
@@ -107,7 +114,7 @@ void backward(DropoutBackward a) {
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* grad_y = static_cast<const Y*>(a.grad_y.data);
   const Output<X> grad_x(a.grad_x, a.numel);
-  const Group group = group_for(a.numel, a.bias_axis);
+  const Group group = group_for(a.numel, a.bias_axis, a.path);
 
   if (!a.grad_bias && !a.activation.kind) {
     return drop_all<Y, X>(group, grad_y, nullptr, grad_x, a.mask, a.path);

@@ -195,7 +195,8 @@ class Output {
 
   FASTREG_INLINE void store(int64_t i, Wide<T> v, int n) const {
 #if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-    if (n == kLanes<Arithmetic<T>> && !(reinterpret_cast<uintptr_t>(data_ + i) & misfit_)) {
+    if (n == kLanes<Arithmetic<T>> && !(reinterpret_cast<uintptr_t>(data_ + i) & misfit_))
+        [[unlikely]] {  // a loop that streams waits for memory, and can afford the jump
       return detail::stream(data_ + i, detail::Format<T>::round(v));
     }
 #endif

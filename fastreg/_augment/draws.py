@@ -83,7 +83,13 @@ def _uniform_columns(
     low, span, whole, most = constant(tuple(zip(*rows, strict=True)), device)
     varies = [high > (math.floor(low) + 1 if whole else low) for low, high, whole in columns]
     source = constant(tuple(max(n - 1, 0) for n in accumulate(varies)), device).long()
-    return max(sum(varies), 1), source, low, span, whole.bool(), most
+    if not any(varies):
+        low = torch.where(whole.bool(), low.floor(), low)
+    return sum(varies), source, low, span, whole.bool(), most
+
+
+def _rows(row: Tensor, count: int) -> Tensor:
+    return torch.expand_copy(row, (count, -1))  # in a quarter of the time of repeat()
 
 
 def centred(
@@ -96,7 +102,7 @@ def centred(
     ):
         row[COLUMN[name]] = round((size - crop) / 2) if crop <= size else -((crop - size) // 2)
     key = torch.zeros(2, dtype=torch.int64, device=device)
-    return AugmentParams(constant(tuple(row), device).repeat(count, 1), key)
+    return AugmentParams(_rows(constant(tuple(row), device), count), key)
 
 
 def draw(s: Settings, count: int, height: int, width: int, device: torch.device) -> AugmentParams:
@@ -104,8 +110,11 @@ def draw(s: Settings, count: int, height: int, width: int, device: torch.device)
         return torch.rand(*shape, dtype=torch.float32, device=device)
 
     varying, source, low, span, whole, most = _uniform_columns(s, height, width, device)
-    table = torch.addcmul(low, uniform(count, varying).index_select(1, source), span)
-    table = torch.where(whole, table.floor().clamp_(max=most), table)
+    if varying:
+        table = torch.addcmul(low, uniform(count, varying).index_select(1, source), span)
+        table = torch.where(whole, table.floor().clamp_(max=most), table)
+    else:
+        table = _rows(low, count)
     params = AugmentParams(table, torch.randint(2**62, (2,), device=device))
     if not (s.erase or s.cutout or s.mixup or s.cutmix):
         return params
