@@ -85,11 +85,14 @@ def is_expanded(x: Tensor) -> bool:
     return any(x.stride(dim) == 0 and x.size(dim) > 1 for dim in range(x.dim()))
 
 
+_IN_ORDER = tuple(tuple(range(rank)) for rank in range(9))
+
+
 def dense_order(x: Tensor) -> tuple[int, ...]:
     """x's dimensions from outermost in memory to innermost. Expanded ones keep their places."""
     rank = x.dim()
     if x.is_contiguous():
-        return tuple(range(rank))
+        return _IN_ORDER[rank] if rank < len(_IN_ORDER) else tuple(range(rank))
     if rank == 4 and x.is_contiguous(memory_format=torch.channels_last):
         return (0, 2, 3, 1)
     strides = x.stride()

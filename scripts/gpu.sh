@@ -25,7 +25,8 @@ if [ -n "${REHEARSE:-}" ]; then
 fi
 
 # Triton compiles a kernel for each combination of options, so its tests want many processes.
-parallel() { "${tests[@]}" -n auto --maxprocesses 12 "$@"; }
+# Their idle threads must not spin: that made two processes on two cores over six times slower.
+parallel() { OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive "${tests[@]}" -n auto --maxprocesses 12 "$@"; }
 
 benchmark() {
   local name=$1 scratch
