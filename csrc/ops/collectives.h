@@ -6,10 +6,12 @@
 
 namespace fastreg::ops {
 
-// Boxed, since the C++ type of a group's name differs between torch releases.
+// Boxed, since torch releases differ in the arguments' types, and newer ones add optional ones.
 inline Tensor collect(const char* name, torch::jit::Stack stack) {
   for (const char* op : {name, "_c10d_functional::wait_tensor"}) {
-    c10::Dispatcher::singleton().findSchemaOrThrow(op, "").callBoxed(stack);
+    const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(op, "");
+    handle.schema().checkAndNormalizeInputs(stack);  // appends the defaults
+    handle.callBoxed(stack);
   }
   return stack[0].toTensor();
 }
