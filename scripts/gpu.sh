@@ -25,7 +25,7 @@ if [ -n "${REHEARSE:-}" ]; then
 fi
 
 # Triton compiles a kernel for each combination of options, so its tests want many processes.
-# Their idle threads must not spin: that made two processes on two cores over six times slower.
+# Their idle threads must not spin, or the processes starve each other.
 parallel() { OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive "${tests[@]}" -n auto --maxprocesses 12 "$@"; }
 
 benchmark() {

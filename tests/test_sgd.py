@@ -337,9 +337,8 @@ def test_max_norm(shape):
 @pytest.mark.parametrize("row", [1, 2, 3, 9, 15, 16, 17, 147, 8193])
 def test_max_norm_scales_only_the_rows_beyond_it(row, threads):
     value = torch.randn(40_000 // row + 1, row)
-    value *= torch.tensor([0.4, 3, 0.6]).repeat(len(value))[: len(value), None] / value.norm(
-        2, 1, True
-    )
+    norms = torch.tensor([0.4, 3, 0.6])[torch.arange(len(value)) % 3]
+    value *= (norms / value.norm(dim=1)).unsqueeze(1)
     results = []
     for count in 1, 3:
         threads(count)
