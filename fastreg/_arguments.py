@@ -1,5 +1,7 @@
 """Reading the arguments that the native ops and the reference share."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor, nn
 
@@ -95,8 +97,12 @@ def dense_order(x: Tensor) -> tuple[int, ...]:
         return _IN_ORDER[rank] if rank < len(_IN_ORDER) else tuple(range(rank))
     if rank == 4 and x.is_contiguous(memory_format=torch.channels_last):
         return (0, 2, 3, 1)
-    strides = x.stride()
-    order = list(range(rank))
+    symbolic = torch.compiler.is_dynamo_compiling() or x._has_symbolic_sizes_strides
+    return (_by_strides if symbolic else _by_known_strides)(x.stride())
+
+
+def _by_strides(strides: tuple[int, ...]) -> tuple[int, ...]:
+    order = list(range(len(strides)))
     places = [dim for dim in order if strides[dim] != 0]
     # An insertion sort, since torch.compile cannot trace sorted() over symbolic strides.
     for done in range(1, len(places)):
@@ -105,6 +111,9 @@ def dense_order(x: Tensor) -> tuple[int, ...]:
             if strides[order[outer]] < strides[order[inner]]:
                 order[outer], order[inner] = order[inner], order[outer]
     return tuple(order)
+
+
+_by_known_strides = lru_cache(maxsize=256)(_by_strides)
 
 
 def is_exporting() -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from fastreg import _build, _gpu, _higher_order
 from fastreg._arguments import is_exporting
@@ -74,12 +75,17 @@ def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     The reference takes what no kernel covers (other devices, sparse, nested, complex, subclasses)
     and what a C++ autograd function cannot serve (torch.func, forward-mode AD, export, tracing).
     """
+    if forward_ad._current_level >= 0:
+        return None
+    # The tests below take longer than a small kernel.
+    if not is_dynamo_compiling() and extension and extension.is_routine(x, *others):
+        return extension
     if type(x) not in _PLAIN:
         return None
     for other in others:
         if other is not None and type(other) not in _PLAIN:
             return None
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if torch._C._are_functorch_transforms_active():
         return None
     compiling = torch.compiler.is_compiling()
     if is_exporting() if compiling else torch._C._is_tracing():

@@ -50,7 +50,7 @@ def _bit_weights(device: torch.device) -> Tensor:
 def check_mask(x: Tensor, mask: Mask) -> None:
     if not isinstance(mask, Mask):
         raise TypeError(f"fastreg.apply_mask: mask must be a fastreg.Mask, got {type(mask)}")
-    if tuple(x.shape) != tuple(mask.shape):
+    if x.shape != mask.shape and x.shape != tuple(mask.shape):
         raise RuntimeError(
             f"fastreg.apply_mask: input must have the mask's shape {tuple(mask.shape)}, "
             f"got {tuple(x.shape)}"

@@ -94,7 +94,7 @@ struct DropoutBackward {
   Activation activation;
   Mask mask;
   DropPath path;
-  Array grad_x;
+  Array grad_x;  // may be grad_y itself
   Array grad_bias;
 };
 

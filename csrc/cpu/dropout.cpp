@@ -113,7 +113,7 @@ void backward(DropoutBackward a) {
   using A = Arithmetic<X>;
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* grad_y = static_cast<const Y*>(a.grad_y.data);
-  const Output<X> grad_x(a.grad_x, a.numel);
+  const Output<X> grad_x(a.grad_x, a.numel, kLeadBytes / sizeof(X), a.grad_x.data == a.grad_y.data);
   const Group group = group_for(a.numel, a.bias_axis, a.path);
 
   if (!a.grad_bias && !a.activation.kind) {

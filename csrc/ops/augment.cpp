@@ -34,7 +34,7 @@ Tensor forward(const Tensor& images, const Tensor& table, const Tensor& noise_ke
   prefer_huge_pages(out);
 
   const Tensor source = backed(images).to(narrow(images.scalar_type())).contiguous(format);
-  const Tensor draws = contiguous(table), key = contiguous(noise_key), rows = contiguous(normal);
+  const Held draws = contiguous(table), key = contiguous(noise_key), rows = contiguous(normal);
   Launcher(images.device(), Job::Augmentation)
       .run(&Backend::augment,
            {.count = out.size(0),
@@ -46,10 +46,10 @@ Tensor forward(const Tensor& images, const Tensor& table, const Tensor& noise_ke
             .interleaved = interleaved,
             .bytes = bytes,
             .images = bytes ? Array{const_cast<void*>(readable(source))} : input(source),
-            .draws = readable<Draw>(draws),
-            .noise_key = readable<Key>(key),
-            .mean = readable<float>(rows),
-            .std = readable<float>(rows) + out.size(1),
+            .draws = readable<Draw>(*draws),
+            .noise_key = readable<Key>(*key),
+            .mean = readable<float>(*rows),
+            .std = readable<float>(*rows) + out.size(1),
             .out = output(out)});
   return out.to(dtype);
 }

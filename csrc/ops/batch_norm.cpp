@@ -1,5 +1,6 @@
 // y = dropout(activation(drop_path(batch_norm(x)) + residual))
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "ops/collectives.h"
 #include "ops/dispatch.h"
@@ -47,7 +48,7 @@ at::ScalarType arithmetic_type(at::ScalarType type) { return is_16_bit(type) ? a
 
 // The arguments that both passes read, dense, and alive until the launch.
 struct Inputs {
-  Tensor x, weight, bias, residual, path;
+  Held x, weight, bias, residual, path;
 
   Inputs(const Layout& layout, at::ScalarType type, const Tensor& x, const MaybeTensor& weight,
          const MaybeTensor& bias, const MaybeTensor& residual, const MaybeTensor& path)
@@ -59,17 +60,17 @@ struct Inputs {
 
   BatchNorm describe(const Layout& layout, const Epilogue& e, bool training, Array statistics,
                      Mask mask, Pool pool) const {
-    return {.numel = x.numel(),
+    return {.numel = x->numel(),
             .channels = layout.axis(1),
             .training = training,
-            .x = input(x),
-            .weight = input(weight),
-            .bias = input(bias),
-            .residual = input(residual),
+            .x = input(*x),
+            .weight = input(*weight),
+            .bias = input(*bias),
+            .residual = input(*residual),
             .statistics = statistics,
             .activation = e.parsed_activation(),
             .mask = mask,
-            .path = e.drop_path({kName, x}, layout, path),
+            .path = e.drop_path({kName, *x}, layout, *path),
             .pool = pool};
   }
 };
@@ -137,19 +138,19 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   const bool updates = training && has(mean);
   if (updates) at::assert_no_internal_overlap(*mean), at::assert_no_internal_overlap(*variance);
   const Inputs inputs(layout, type, x, weight, bias, residual, path);
-  const Tensor dense_mean = contiguous(mean), dense_variance = contiguous(variance),
-               dense_key = contiguous(key), rows = contiguous(pooled);
+  const Held dense_mean = contiguous(mean), dense_variance = contiguous(variance),
+             dense_key = contiguous(key), rows = contiguous(pooled);
   Launcher(x.device())
       .run(&Backend::batch_norm_forward,
            {inputs.describe(layout, e, training, output(statistics),
-                            e.forward_mask(check, bits, dense_key, gate),
-                            {nullptr, readable<double>(rows), ranks.expect_int()}),
-            /*running_mean=*/updates ? output(dense_mean) : input(dense_mean),
-            /*running_var=*/updates ? output(dense_variance) : input(dense_variance),
+                            e.forward_mask(check, bits, *dense_key, gate),
+                            {nullptr, readable<double>(*rows), ranks.expect_int()}),
+            /*running_mean=*/updates ? output(*dense_mean) : input(*dense_mean),
+            /*running_var=*/updates ? output(*dense_variance) : input(*dense_variance),
             /*batches=*/has(batches) ? writable<int64_t>(*batches) : nullptr,
             /*cumulative=*/!momentum && has(batches), momentum.value_or(0), eps, output(y)});
-  if (updates && !dense_mean.is_same(*mean)) mean->copy_(dense_mean);
-  if (updates && !dense_variance.is_same(*variance)) variance->copy_(dense_variance);
+  if (updates && !dense_mean->is_same(*mean)) mean->copy_(*dense_mean);
+  if (updates && !dense_variance->is_same(*variance)) variance->copy_(*dense_variance);
   return {y, statistics, bits};
 }
 
@@ -171,82 +172,60 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   check.exactly("statistics", statistics, {3, x.sym_size(1)}, arithmetic_type(type));
   const Layout layout(x, dim_order);
   const auto like = [&](const MaybeTensor& t, bool want) {
-    return want && has(t) ? empty_vector(x, t->scalar_type(), x.sym_size(1))
-                          : empty_vector(x, type);
+    return want && has(t) ? allocate(x, t->scalar_type(), x.sym_size(1)) : Tensor();
   };
   if (has(pooled)) check.exactly("pooled", *pooled, {3, x.sym_size(1)}, at::kDouble);
   // One pass writes the gradients of x and of the residual.
   const Tensor first = kShares                  ? empty_row(x, at::kDouble)
                        : wanted[0] || wanted[3] ? layout.empty(type)
-                                                : empty_vector(x, type);
-  const Tensor grad_residual = wanted[3] && !kShares ? layout.empty(type) : empty_vector(x, type);
+                                                : Tensor();
+  const Tensor grad_residual = wanted[3] && !kShares ? layout.empty(type) : Tensor();
   const Tensor grad_weight = like(weight, wanted[1]), grad_bias = like(bias, wanted[2]);
   if (x.is_meta()) return {first, grad_weight, grad_bias, grad_residual};
-  if (x.numel() == 0) return {first.zero_(), grad_weight.zero_(), grad_bias.zero_(), grad_residual};
+  if (x.numel() == 0) return {zeroed(first), zeroed(grad_weight), zeroed(grad_bias), grad_residual};
 
   const Inputs inputs(layout, type, x, weight, bias, residual, path);
-  const Tensor dense_grad = layout.arrange(grad, type), total = contiguous(pooled);
-  const Tensor dense_statistics = contiguous(statistics), bits = contiguous(mask);
+  const Held dense_grad = layout.arrange(grad, type), total = contiguous(pooled);
+  const Held dense_statistics = contiguous(statistics), bits = contiguous(mask);
   const Pool pool =
-      kShares ? Pool{writable<double>(first)} : Pool{nullptr, readable<double>(total)};
+      kShares ? Pool{writable<double>(first)} : Pool{nullptr, readable<double>(*total)};
   Launcher(x.device())
       .run(&Backend::batch_norm_backward,
-           {inputs.describe(layout, e, training || kShares, input(dense_statistics),
-                            e.backward_mask(check, bits), pool),
-            input(dense_grad), kShares ? Array{} : output(first), output(grad_residual),
+           {inputs.describe(layout, e, training || kShares, input(*dense_statistics),
+                            e.backward_mask(check, *bits), pool),
+            input(*dense_grad), kShares ? Array{} : output(first), output(grad_residual),
             output(grad_weight), output(grad_bias)});
   return {first, grad_weight, grad_bias, grad_residual};
 }
 
-struct Result {
-  Tensor y, statistics, mask;
-  MaybeTensor path;
-  bool training;
-  double eps;
-  std::string_view group;  // empty unless the statistics were pooled
-  Epilogue e;
-};
+// It saves neither the output nor the running statistics, so both may change before it runs.
+struct Backward {
+  static constexpr const char* kName = "fastreg::BatchNormBackward";
+  static constexpr size_t kInputs = 4, kSaved = 7;
 
-// Attaches the history to a result that is already computed. It saves neither the output nor the
-// running statistics, so both may change before the backward pass.
-struct BatchNorm : torch::autograd::Function<BatchNorm> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& x, const MaybeTensor& weight,
-                        const MaybeTensor& bias, const MaybeTensor& residual, Result result) {
-    const bool gate = gate_in_mask(result.e, residual);
-    if (gate) result.e.activation = "none";
-    const bool recompute = has(residual) && result.e.parsed_activation().kind;
-    result.e.save(ctx, result.training, result.eps, has(residual), result.group);
-    ctx->save_for_backward({x, weight.value_or(Tensor()), bias.value_or(Tensor()),
-                            recompute ? *residual : Tensor(), result.statistics,
-                            gate || result.e.p > 0 ? result.mask : Tensor(),
-                            result.path.value_or(Tensor())});
-    return result.y;
-  }
-
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+  static variable_list backward(const Tensor& given, std::array<bool, kInputs> wanted,
+                                const std::array<MaybeTensor, kSaved>& saved,
+                                at::ArrayRef<c10::IValue> options) {
     using Signature = decltype(batch_norm_op::backward<false>);
     static const auto kernel = find_op<Signature>("fastreg::_batch_norm_backward");
     static const auto reference = find_op<Signature>("fastreg::_batch_norm_backward_reference");
-    const Tensor& grad = grads[0];
-    const variable_list saved = ctx->get_saved_variables();
-    const Tensor &x = saved[0], &statistics = saved[4];
-    const MaybeTensor weight = maybe(saved[1]), bias = maybe(saved[2]), residual = maybe(saved[3]),
-                      mask = maybe(saved[5]), path = maybe(saved[6]);
+    const auto& [x, weight, bias, residual, statistics, mask, path] = saved;
+    const bool training = options[0].toBool();
+    const double eps = options[1].toDouble();
+    const std::string_view group = options[2].isNone() ? "" : options[2].toStringView();
+    variable_list result(kInputs);
+    if (!given.defined() && group.empty()) return result;
+    // The other ranks wait for this one's sums, even if they are zero.
+    const Tensor grad = given.defined() ? given : at::zeros_like(*x, options[3].toScalarType());
     at::DimVector order;
-    const auto [e, own] = Epilogue::restore(ctx, order);
-    const bool training = own[0].toBool(), has_residual = own[2].toBool();
-    const double eps = own[1].toDouble();
-    auto wanted = wanted_gradients<4>(ctx, {true, has(weight), has(bias), has_residual});
+    const Epilogue e = Epilogue::restore(options.slice(4), order);
     // With nothing after the addition, the residual's gradient is the incoming one.
     const bool passes_through = !mask && !residual && std::exchange(wanted[3], false);
 
-    const std::string_view group = own[3].toStringView();
-    const auto run = [&, &e = e](const auto& op, const MaybeTensor& pooled,
-                                 std::array<bool, 4> which) {
-      return call_backward(op, reference, grad, x, weight, bias, residual, statistics, mask, path,
+    const auto run = [&](const auto& op, const MaybeTensor& pooled, std::array<bool, 4> which) {
+      return call_backward(op, reference, grad, *x, weight, bias, residual, *statistics, mask, path,
                            pooled, training, eps, group, which, FASTREG_EPILOGUE_FIELDS(e.));
     };
-    variable_list result(5);
     if (group.empty() || !wanted[0] || needs_reference(grad)) {
       std::tie(result[0], result[1], result[2], result[3]) = run(kernel, {}, wanted);
     } else {  // the parameters' gradients stay this rank's own, as in any other layer
@@ -265,11 +244,6 @@ struct BatchNorm : torch::autograd::Function<BatchNorm> {
 };
 
 }  // namespace batch_norm_op
-}  // namespace fastreg::ops
-
-FASTREG_LEAN_NODE(fastreg::ops::batch_norm_op::BatchNorm)
-
-namespace fastreg::ops {
 
 Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
                   const MaybeTensor& batches, const MaybeTensor& weight, const MaybeTensor& bias,
@@ -283,7 +257,7 @@ Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeT
   check_inputs(check, weight, bias, residual, e);  // before the generator moves
   if (!training) group = "";
   check_statistics(check, running_mean, running_var, batches, training, !group.empty(), eps);
-  TORCH_CHECK(!needs_grad(running_mean, running_var), kName,
+  TORCH_CHECK(!needs_grad({running_mean, running_var}), kName,
               ": not differentiable with respect to running_mean and running_var");
 
   const Draws draws = e.draw(x, generator);
@@ -298,9 +272,14 @@ Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeT
                   training ? batches : none, training ? none : running_mean,
                   training ? none : running_var, weight, bias, residual, draws.key, draws.path,
                   pooled, momentum, eps, FASTREG_EPILOGUE_FIELDS());
-  if (!needs_grad(maybe(x), weight, bias, residual)) return y;
-  return batch_norm_op::BatchNorm::apply(
-      x, weight, bias, residual, Result{y, statistics, mask, draws.path, training, eps, group, e});
+  if (needs_grad({x, weight, bias, residual})) {
+    const bool recomputes = e.parsed_activation().kind && !gate_in_mask(e, residual);
+    History<Backward>::attach(
+        y, {x, weight, bias, residual},
+        {x, weight, bias, only_if(recomputes, residual), statistics, mask, draws.path},
+        e.save(recomputes, training, eps, group.empty() ? c10::IValue() : group, y.scalar_type()));
+  }
+  return y;
 }
 
 TORCH_LIBRARY_FRAGMENT(fastreg, m) {

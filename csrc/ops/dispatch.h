@@ -3,43 +3,11 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include "ops/tensors.h"
 
 namespace fastreg::ops {
-
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
-template <class... Tensors>
-bool needs_grad(const Tensors&... tensors) {
-  return at::GradMode::is_enabled() && ((has(tensors) && tensors->requires_grad()) || ...);
-}
-
-// Which of a Function's tensor inputs want a gradient. Absent inputs have no edge.
-template <size_t N>
-std::array<bool, N> wanted_gradients(AutogradContext* ctx, std::array<bool, N> present) {
-  size_t edge = 0;
-  for (bool& wanted : present) wanted = wanted && ctx->needs_input_grad(edge++);
-  return present;
-}
-
-// Returns a gradient for each of the node's edges.
-template <class T>
-variable_list run_node(AutogradContext& ctx, variable_list& grads, const std::vector<bool>& is_edge,
-                       const torch::autograd::VariableInfo& output) {
-  at::OptionalDeviceGuard guard;
-  if (!grads[0].defined()) grads[0] = output.zeros(guard);
-  variable_list all = T::backward(&ctx, grads);
-  size_t edges = 0;
-  for (size_t i = 0; i < is_edge.size(); ++i) {
-    if (is_edge[i]) std::swap(all[edges++], all[i]);
-  }
-  all.resize(edges);
-  return all;
-}
 
 // A kernel's result has no history, batch dimension or tangent, so a backward pass that needs one
 // runs the reference.
@@ -88,12 +56,3 @@ void define_backward(torch::Library& m, const std::string& name, const char* sig
 }
 
 }  // namespace fastreg::ops
-
-// torch's node demangles its own name at every call, which takes longer than a small kernel. This
-// one does what a Function with one output needs. It must come before the first T::apply.
-#define FASTREG_LEAN_NODE(T)                                                                 \
-  template <>                                                                                \
-  torch::autograd::variable_list torch::autograd::CppNode<T>::apply(variable_list&& grads) { \
-    const std::lock_guard lock(mutex_);                                                      \
-    return fastreg::ops::run_node<T>(ctx_, grads, is_variable_input_, output_info_[0]);      \
-  }

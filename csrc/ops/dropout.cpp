@@ -23,8 +23,6 @@ at::ScalarType kernel_input_type(at::ScalarType x, at::ScalarType y) {
   return is_16_bit(x) && y == at::kFloat ? x : y;
 }
 
-bool has_mask(const Epilogue& e) { return e.p > 0 || e.parsed_activation().is_gate(); }
-
 // Writes into `y` if that is defined. The mask records a ReLU's gate only `for_backward`.
 std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
                                        const MaybeTensor& residual, const Draws& draws,
@@ -39,20 +37,20 @@ std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
   const Tensor bits = Epilogue::empty_mask(x, e.p > 0 || gate);
   if (x.is_meta() || x.numel() == 0) return {y, bits};
 
-  const Tensor dense_x = layout.arrange(x, kernel_input_type(x.scalar_type(), type));
-  const Tensor dense_residual = layout.arrange(residual, type);
-  const Tensor dense_bias = contiguous(bias), path = contiguous(draws.path),
-               key = contiguous(draws.key);
+  const Held dense_x = layout.arrange(x, kernel_input_type(x.scalar_type(), type), y);
+  const Held dense_residual = layout.arrange(residual, type);
+  const Held dense_bias = contiguous(bias), path = contiguous(draws.path),
+             key = contiguous(draws.key);
   const Array y_array = output(y);  // first: a copy-on-write x moves when it is y too
   Launcher(x.device())
       .run(&Backend::dropout_forward, {.numel = x.numel(),
-                                       .x = input(dense_x),
-                                       .bias = input(dense_bias),
+                                       .x = input(*dense_x),
+                                       .bias = input(*dense_bias),
                                        .bias_axis = has(bias) ? layout.axis(x.dim() - 1) : Axis{},
                                        .activation = activation,
-                                       .mask = e.forward_mask(check, bits, key, gate),
-                                       .path = e.drop_path(check, layout, path),
-                                       .residual = input(dense_residual),
+                                       .mask = e.forward_mask(check, bits, *key, gate),
+                                       .path = e.drop_path(check, layout, *path),
+                                       .residual = input(*dense_residual),
                                        .y = y_array});
   return {y, bits};
 }
@@ -75,29 +73,28 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const MaybeTensor& x,
   const Layout layout(grad, dim_order);
   const Tensor grad_x = layout.empty(kernel_input_type(x_type, grad.scalar_type()));
   TORCH_CHECK(!bias_type || grad.dim() > 0, check.op, ": a bias needs at least one dimension");
-  const Tensor grad_bias =
-      empty_vector(grad, bias_type.value_or(x_type), bias_type ? grad.sym_size(-1) : 0);
+  const Tensor grad_bias = bias_type ? allocate(grad, *bias_type, grad.sym_size(-1)) : Tensor();
   check_arguments(check, bias, std::nullopt, e);
   if (bias_type) check_arguments(check, grad_bias, std::nullopt, e);
   const Activation parsed = e.parsed_activation();
   TORCH_CHECK(has(x) || !parsed.kind, check.op, ": an activation needs the forward input");
   if (has(x)) check.exactly("x", *x, grad.sym_sizes(), x_type);
   if (grad.is_meta()) return {grad_x, grad_bias};
-  if (grad.numel() == 0) return {grad_x, grad_bias.zero_()};
+  if (grad.numel() == 0) return {grad_x, zeroed(grad_bias)};
 
-  const Tensor dense_grad = layout.arrange(grad, grad.scalar_type());
-  const Tensor dense_x = layout.arrange(x, grad_x.scalar_type());
-  const Tensor dense_bias = contiguous(bias), bits = contiguous(mask), uniform = contiguous(path);
+  const Held dense_grad = layout.arrange(grad, grad.scalar_type(), grad_x);
+  const Held dense_x = layout.arrange(x, grad_x.scalar_type());
+  const Held dense_bias = contiguous(bias), bits = contiguous(mask), uniform = contiguous(path);
   Launcher(grad.device())
       .run(&Backend::dropout_backward,
            {.numel = grad.numel(),
-            .grad_y = input(dense_grad),
-            .x = input(dense_x),
-            .bias = input(dense_bias),
+            .grad_y = input(*dense_grad),
+            .x = input(*dense_x),
+            .bias = input(*dense_bias),
             .bias_axis = has(bias) || bias_type ? layout.axis(grad.dim() - 1) : Axis{},
             .activation = parsed,
-            .mask = e.backward_mask(check, bits),
-            .path = e.drop_path(check, layout, uniform),
+            .mask = e.backward_mask(check, *bits),
+            .path = e.drop_path(check, layout, *uniform),
             .grad_x = output(grad_x),
             .grad_bias = output(grad_bias)});
   return {grad_x, grad_bias};
@@ -113,83 +110,60 @@ const auto& backward_op() {
   return op;
 }
 
-struct Result {
-  Tensor y;
-  MaybeTensor mask, path;
-  Epilogue e;
-};
+struct Backward {
+  static constexpr const char* kName = "fastreg::DropoutBackward";
+  static constexpr size_t kInputs = 3, kSaved = 4;
 
-MaybeTensor if_used(const Tensor& mask, const Epilogue& e) {
-  return has_mask(e) ? maybe(mask) : std::nullopt;
-}
-
-// Attaches the history to a result that is already computed.
-struct Dropout : torch::autograd::Function<Dropout> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& x, const MaybeTensor& bias,
-                        const MaybeTensor& residual, Result result) {
-    const Activation activation = result.e.parsed_activation();
-    const bool recompute = activation.kind && !activation.is_gate();
-
-    if (!recompute) result.e.activation = "none";
-    result.e.save(ctx, x.scalar_type(),
-                  has(bias) ? c10::IValue(bias->scalar_type()) : c10::IValue(), has(residual));
-    ctx->save_for_backward({recompute ? x : Tensor(), recompute && has(bias) ? *bias : Tensor(),
-                            result.mask.value_or(Tensor()), result.path.value_or(Tensor())});
-    return result.y;
+  static void attach(const Tensor& y, const Tensor& x, const MaybeTensor& bias,
+                     const MaybeTensor& residual, const Tensor& mask, const MaybeTensor& path,
+                     const Epilogue& e) {
+    const Activation activation = e.parsed_activation();
+    const bool recomputes = activation.kind && !activation.is_gate();
+    History<Backward>::attach(
+        y, {x, bias, residual}, {only_if(recomputes, x), only_if(recomputes, bias), mask, path},
+        e.save(recomputes, x.scalar_type(), (has(bias) ? *bias : x).scalar_type()));
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+  static variable_list backward(const Tensor& grad, std::array<bool, kInputs> wanted,
+                                const std::array<MaybeTensor, kSaved>& saved,
+                                at::ArrayRef<c10::IValue> options) {
     static const auto reference =
         find_op<decltype(dropout_op::backward)>("fastreg::_dropout_backward_reference");
-    const Tensor& grad = grads[0];
-    at::DimVector order;
-    const auto [e, own] = Epilogue::restore(ctx, order);
-    const at::ScalarType x_type = own[0].toScalarType();
-    auto bias_type = own[1].toOptional<at::ScalarType>();
-    const bool has_residual = own[2].toBool();
-    const auto [x_wanted, bias_wanted, residual_wanted] =
-        wanted_gradients<3>(ctx, {true, bias_type.has_value(), has_residual});
+    const auto [x_wanted, bias_wanted, residual_wanted] = wanted;
+    variable_list result(kInputs);
     // The engine casts the residual's gradient, and sums it over broadcast dimensions.
-    variable_list result{{}, {}, residual_wanted ? grad : Tensor(), {}};
-    if (!x_wanted && !bias_wanted) return result;
-    if (!bias_wanted) bias_type.reset();
+    if (residual_wanted) result[2] = grad;
+    if (!grad.defined() || !(x_wanted || bias_wanted)) return result;
 
-    const variable_list saved = ctx->get_saved_variables();
-    if (!saved[0].defined() && !saved[2].defined() && !at::isTensorSubclassLike(grad) &&
-        grad.is_non_overlapping_and_dense()) {
+    const auto& [x, bias, mask, path] = saved;
+    at::DimVector order;
+    const Epilogue e = Epilogue::restore(options.slice(2), order);
+    if (!x && !mask && !at::isTensorSubclassLike(grad) && grad.is_non_overlapping_and_dense()) {
       // Nothing saved has a layout, so the gradient keeps its own.
       std::ranges::stable_sort(order, std::greater(),
                                [&](int64_t dim) { return grad.stride(dim); });
     }
-    const auto [grad_x, grad_bias] = call_backward(
-        backward_op(), reference, grad, maybe(saved[0]), maybe(saved[1]), maybe(saved[2]),
-        maybe(saved[3]), x_type, bias_type, FASTREG_EPILOGUE_FIELDS(e.));
-    if (x_wanted) result[0] = grad_x;
-    if (bias_wanted) result[1] = grad_bias;
+    std::tie(result[0], result[1]) = call_backward(
+        backward_op(), reference, grad, x, bias, mask, path, options[0].toScalarType(),
+        bias_wanted ? std::optional(options[1].toScalarType()) : std::nullopt,
+        FASTREG_EPILOGUE_FIELDS(e.));
+    if (!x_wanted) result[0].reset();
     return result;
   }
 };
 
-}  // namespace dropout_op
-}  // namespace fastreg::ops
-
-FASTREG_LEAN_NODE(fastreg::ops::dropout_op::Dropout)
-
-namespace fastreg::ops {
-
-namespace dropout_op {
-
-Result compute(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& residual,
-               const Epilogue& e, const MaybeGenerator& generator) {
+// Returns y and the mask.
+std::tuple<Tensor, Tensor> compute(const Tensor& x, const MaybeTensor& bias,
+                                   const MaybeTensor& residual, const Epilogue& e,
+                                   const MaybeGenerator& generator) {
   check_arguments({"fastreg.dropout", x}, bias, residual, e);  // before the generator moves
   const Draws draws = e.draw(x, generator);
-  const bool history = needs_grad(maybe(x), bias, residual);
-  auto [y, mask] = call_kernel(forward_op(), x, bias, residual, draws.key, draws.path, history,
-                               FASTREG_EPILOGUE_FIELDS(e.));
-  if (history) {
-    y = Dropout::apply(x, bias, residual, Result{y, if_used(mask, e), draws.path, e});
-  }
-  return {y, mask, draws.path, e};
+  const bool history = needs_grad({x, bias, residual});
+  auto result = call_kernel(forward_op(), x, bias, residual, draws.key, draws.path, history,
+                            FASTREG_EPILOGUE_FIELDS(e.));
+  const auto& [y, mask] = result;
+  if (history) Backward::attach(y, x, bias, residual, mask, draws.path, e);
+  return result;
 }
 
 Epilogue mask_only(at::IntArrayRef dim_order, double p) {
@@ -200,7 +174,8 @@ Epilogue mask_only(at::IntArrayRef dim_order, double p) {
 
 Tensor dropout(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& residual,
                FASTREG_EPILOGUE_PARAMETERS, MaybeGenerator generator) {
-  return dropout_op::compute(x, bias, residual, {FASTREG_EPILOGUE_FIELDS()}, generator).y;
+  return std::get<0>(
+      dropout_op::compute(x, bias, residual, {FASTREG_EPILOGUE_FIELDS()}, generator));
 }
 
 Tensor dropout_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& residual,
@@ -208,7 +183,7 @@ Tensor dropout_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& res
   using namespace dropout_op;
   const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
   check_arguments({"fastreg.dropout", x}, bias, residual, e);
-  const bool history = needs_grad(maybe(x), bias, residual);
+  const bool history = needs_grad({x, bias, residual});
   torch::autograd::check_inplace(x, history);
   const auto in_the_way = [&](const MaybeTensor& t) {
     return has(t) && (t->is_alias_of(x) || t->is_neg());
@@ -216,27 +191,23 @@ Tensor dropout_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& res
   if (at::isTensorSubclassLike(x) || x.is_neg() || x.is_inference() || e.parsed_activation().kind ||
       in_the_way(bias) || in_the_way(residual) ||
       result_type(x, bias, residual) != x.scalar_type() || !Layout(x, dim_order).holds(x)) {
-    return x.copy_(compute(x, bias, residual, e, generator).y);
+    return x.copy_(std::get<0>(compute(x, bias, residual, e, generator)));
   }
   const Draws draws = e.draw(x, generator);
   const auto [y, mask] = run_forward(x, bias, residual, draws, e, history, x.tensor_data());
-  // What mark_dirty does, which compiled autograd rejects. A view renews its history when it sees
-  // a new version, so the version must change after the old history has been read.
-  const Tensor tracked =
-      history ? Dropout::apply(x, bias, residual, Result{y, if_used(mask, e), draws.path, e})
-              : Tensor();
+  // A view renews its history when it sees a new version, so the version must change after the old
+  // history has been read.
+  if (history) Backward::attach(y, x, bias, residual, mask, draws.path, e);
   torch::autograd::increment_version(x);
   if (history) {
-    torch::autograd::impl::rebase_history(x, torch::autograd::impl::gradient_edge(tracked));
+    torch::autograd::impl::rebase_history(x, torch::autograd::impl::gradient_edge(y));
   }
   return x;
 }
 
 std::tuple<Tensor, Tensor> dropout_with_mask(const Tensor& x, at::IntArrayRef dim_order, double p,
                                              MaybeGenerator generator) {
-  const auto result =
-      dropout_op::compute(x, {}, {}, dropout_op::mask_only(dim_order, p), generator);
-  return {result.y, *result.mask};
+  return dropout_op::compute(x, {}, {}, dropout_op::mask_only(dim_order, p), generator);
 }
 
 // Dropout is its own adjoint, so its backward kernel applies a mask that exists.
@@ -244,10 +215,10 @@ Tensor apply_mask(const Tensor& x, const Tensor& mask, at::IntArrayRef dim_order
   using namespace dropout_op;
   const Epilogue e = mask_only(dim_order, p);
   const MaybeTensor none;
-  const Tensor y =
-      std::get<0>(call_kernel(backward_op(), x, none, none, mask, none, x.scalar_type(),
-                              std::nullopt, FASTREG_EPILOGUE_FIELDS(e.)));
-  return needs_grad(maybe(x)) ? Dropout::apply(x, none, none, Result{y, mask, none, e}) : y;
+  Tensor y = std::get<0>(call_kernel(backward_op(), x, none, none, mask, none, x.scalar_type(),
+                                     std::nullopt, FASTREG_EPILOGUE_FIELDS(e.)));
+  if (needs_grad({x})) Backward::attach(y, x, none, none, mask, none, e);
+  return y;
 }
 
 TORCH_LIBRARY_FRAGMENT(fastreg, m) {

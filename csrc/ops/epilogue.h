@@ -6,9 +6,8 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/rand.h>
 #include <ATen/ops/randint.h>
-#include <torch/csrc/autograd/custom_function.h>
 
-#include "ops/tensors.h"
+#include "ops/history.h"
 
 // Schemas have no structs, so the fields of Epilogue travel as these arguments.
 #define FASTREG_EPILOGUE_SCHEMA \
@@ -21,7 +20,6 @@
 
 namespace fastreg::ops {
 
-using torch::autograd::AutogradContext;
 using MaybeGenerator = std::optional<at::Generator>;
 
 // The random inputs of a forward kernel. Each is absent when its probability is zero.
@@ -64,9 +62,10 @@ struct Epilogue {
   double path_p;
   bool scale_by_keep;
 
+  static constexpr std::string_view kNames[] = {"none", "relu", "relu6",     "leaky_relu",
+                                                "silu", "gelu", "gelu_tanh", "hardswish"};
+
   Activation parsed_activation() const {
-    constexpr std::string_view kNames[] = {"none", "relu", "relu6",     "leaky_relu",
-                                           "silu", "gelu", "gelu_tanh", "hardswish"};
     const auto found = std::find(std::begin(kNames), std::end(kNames), activation);
     TORCH_CHECK_VALUE(found != std::end(kNames), "fastreg: unknown activation '", activation, "'");
     return {static_cast<Activation::Kind>(found - kNames), slope};
@@ -92,7 +91,7 @@ struct Epilogue {
     if (x.sym_numel() == 0) return draws;
     if (path_p > 0 && x.is_cpu() && !at::isTensorSubclassLike(x)) {  // as rand, but sooner
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
-      draws.path = empty_vector(x, at::kFloat, x.size(0)).uniform_(0, 1, generator);
+      draws.path = allocate(x, at::kFloat, x.sym_size(0)).uniform_(0, 1, generator);
     } else if (path_p > 0) {
       // The overloads with a generator take no symbolic sizes.
       const auto options = x.options().dtype(at::kFloat);
@@ -106,7 +105,7 @@ struct Epilogue {
   // The rest is for kernel ops with real tensors that have elements.
 
   Mask forward_mask(const Check& check, const Tensor& bits, const Tensor& key, bool gate) const {
-    Mask mask{bits.numel() ? writable<uint8_t>(bits) : nullptr, p, p > 0, gate};
+    Mask mask{writable<uint8_t>(bits), p, p > 0, gate};
     if (!mask.draw) return mask;
     TORCH_CHECK(key.defined(), check.op, ": p > 0 needs a key");
     Check{check.op, key.is_cpu() ? key : check.x}.exactly("key", key, {2}, at::kLong);
@@ -136,32 +135,34 @@ struct Epilogue {
 
   // Its storage ends on a whole word, which a GPU's atomics need.
   static Tensor empty_mask(const Tensor& x, bool needed) {
-    const c10::SymInt bytes = needed ? mask_bytes(x) : 0;
-    if (x.is_meta() || bytes % 4 == 0) return empty_vector(x, at::kByte, bytes);
-    Tensor bits = empty_vector(x, at::kByte, bytes + 3);
+    if (!needed) return {};
+    const c10::SymInt bytes = mask_bytes(x);
+    if (x.is_meta() || bytes % 4 == 0) return allocate(x, at::kByte, bytes);
+    Tensor bits = allocate(x, at::kByte, bytes + 3);
     bits.unsafeGetTensorImpl()->set_sizes_contiguous({bytes.expect_int()});
     return bits;
   }
 
-  // One entry of the context holds this and the op's `own` values: each entry costs a string, a
-  // hash and some allocations.
+  // The op's `own` values and then these. `recomputes`: the backward pass needs the activation.
   template <class... Own>
-  void save(AutogradContext* ctx, const Own&... own) const {
-    auto order =
-        c10::ivalue::Tuple::create(std::vector<c10::IValue>(dim_order.begin(), dim_order.end()));
-    ctx->saved_data["options"] = c10::ivalue::Tuple::create(std::vector<c10::IValue>{
-        std::move(order), activation, slope, p, path_p, scale_by_keep, own...});
+  Options save(bool recomputes, Own&&... own) const {
+    Options options;
+    const int64_t kind = recomputes ? parsed_activation().kind : Activation::None;
+    [&](auto&&... values) { (options.emplace_back(values), ...); }(own..., kind, slope, p, path_p,
+                                                                   scale_by_keep);
+    options.append(dim_order.begin(), dim_order.end());
+    return options;
   }
 
-  // Returns the epilogue, which refers to `order`, and the op's own values.
-  static std::pair<Epilogue, at::ArrayRef<c10::IValue>> restore(AutogradContext* ctx,
-                                                                at::DimVector& order) {
-    const at::ArrayRef<c10::IValue> saved =
-        ctx->saved_data["options"].toTupleRef().elements().asArrayRef();
-    for (const auto& dim : saved[0].toTupleRef().elements()) order.push_back(dim.toInt());
-    return {{order, saved[1].toStringView(), saved[2].toDouble(), saved[3].toDouble(),
-             saved[4].toDouble(), saved[5].toBool()},
-            saved.slice(6)};
+  // From what follows the op's own values. The result refers to `order`.
+  static Epilogue restore(at::ArrayRef<c10::IValue> saved, at::DimVector& order) {
+    for (const auto& dim : saved.slice(5)) order.push_back(dim.toInt());
+    return {order,
+            kNames[saved[0].toInt()],
+            saved[1].toDouble(),
+            saved[2].toDouble(),
+            saved[3].toDouble(),
+            saved[4].toBool()};
   }
 };
 

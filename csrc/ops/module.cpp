@@ -1,16 +1,11 @@
 // The Python module. Eager calls come this way, which is a few microseconds shorter than torch.ops.
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/autograd/python_variable.h>
-#include <torch/csrc/utils/pybind.h>
-
+#include "ops/eager.h"
 #include "ops/ops.h"
 #include "ops/python_backend.h"
 #include "ops/sgd.h"
 
 namespace fastreg::ops {
 namespace {
-
-namespace py = pybind11;
 
 // From fastreg.reference.SgdOptions, a named tuple.
 SgdGroup to_group(py::handle o) {
@@ -94,15 +89,22 @@ py::list step_groups(const py::list& groups, const py::dict& state, const MaybeT
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+PyMethodDef fast_call(const char* name, auto* function) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL};
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
-  m.def("dropout", torch::wrap_pybind_function_no_gil(dropout));
-  m.def("dropout_", torch::wrap_pybind_function_no_gil(dropout_));
-  m.def("dropout_with_mask", torch::wrap_pybind_function_no_gil(dropout_with_mask));
-  m.def("apply_mask", torch::wrap_pybind_function_no_gil(apply_mask));
-  m.def("batch_norm", torch::wrap_pybind_function_no_gil(batch_norm));
-  m.def("augment", torch::wrap_pybind_function_no_gil(augment));
+  static PyMethodDef functions[] = {fast_call("is_routine", is_routine),
+                                    fast_call("dropout", Eager<dropout>::call),
+                                    fast_call("dropout_", Eager<dropout_>::call),
+                                    fast_call("dropout_with_mask", Eager<dropout_with_mask>::call),
+                                    fast_call("apply_mask", Eager<apply_mask>::call),
+                                    fast_call("batch_norm", Eager<batch_norm>::call),
+                                    fast_call("augment", Eager<augment>::call),
+                                    {}};
+  if (PyModule_AddFunctions(m.ptr(), functions)) throw py::error_already_set();
   m.def("sgd_step", step_groups);
   m.def("use_python_backend", use_python_backend);
   m.def("load_backend", torch::wrap_pybind_function(load_backend));

@@ -15,7 +15,25 @@ using at::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 
 inline bool has(const MaybeTensor& t) { return t && t->defined(); }
-inline MaybeTensor maybe(const Tensor& t) { return t.defined() ? MaybeTensor(t) : std::nullopt; }
+
+// Refers to a tensor that may be absent. A copy would take the GIL if Python held the only other.
+class TensorRef {
+ public:
+  TensorRef(const Tensor& t) : tensor_(&t) {}
+  TensorRef(const MaybeTensor& t) : tensor_(t ? &*t : &kAbsent) {}
+  TensorRef(std::nullopt_t) : tensor_(&kAbsent) {}
+  const Tensor& operator*() const { return *tensor_; }
+  const Tensor* operator->() const { return tensor_; }
+
+ private:
+  static inline const Tensor kAbsent;
+  const Tensor* tensor_;
+};
+
+inline TensorRef only_if(bool wanted, TensorRef t) { return wanted ? t : std::nullopt; }
+
+// An argument, or the copy of it that a kernel needs.
+using Held = c10::MaybeOwned<Tensor>;
 
 inline std::optional<DType> kernel_dtype(at::ScalarType type) {
   switch (type) {
@@ -112,8 +130,8 @@ inline Array output(const Tensor& t) {
   return t.defined() && t.numel() ? Array{writable(t), *kernel_dtype(t.scalar_type())} : Array{};
 }
 
-inline Tensor contiguous(const MaybeTensor& t) {
-  return has(t) ? backed(*t).contiguous() : Tensor();
+inline Held contiguous(TensorRef t) {
+  return t->defined() ? backed(*t).expect_contiguous() : Held::borrowed(*t);
 }
 
 // For kernel ops, where a CPU tensor is a real one. The dispatcher would double the cost.
@@ -122,9 +140,9 @@ inline Tensor allocate(const Tensor& like, at::ScalarType type, c10::SymIntArray
   return at::empty_symint(sizes, like.options().dtype(type));
 }
 
-// Kernel ops return an empty tensor for an output that was not wanted.
-inline Tensor empty_vector(const Tensor& like, at::ScalarType type, c10::SymInt size = 0) {
-  return allocate(like, type, size);
+// Kernel ops return an undefined tensor for an output that was not wanted.
+inline const Tensor& zeroed(const Tensor& output) {
+  return output.defined() ? output.zero_() : output;
 }
 
 // The allocator hands large blocks back to the system, and faulting them in again 4 KB at a time
@@ -178,10 +196,12 @@ class Layout {
     return true;
   }
 
-  // `t` itself if it has this layout and dtype, else a copy that does.
-  Tensor arrange(const MaybeTensor& t, at::ScalarType type) const {
-    if (!has(t)) return {};
-    return t->scalar_type() == type && holds(*t) ? *t : empty(type).copy_(backed(*t));
+  // `t` itself if it has this layout and dtype, else a copy that does. The copy is made in `spare`
+  // if that has the dtype.
+  Held arrange(TensorRef t, at::ScalarType type, const Tensor& spare = {}) const {
+    if (!t->defined() || (t->scalar_type() == type && holds(*t))) return Held::borrowed(*t);
+    const bool reuses = spare.defined() && spare.scalar_type() == type;
+    return Held::owned(std::in_place, (reuses ? spare : empty(type)).copy_(backed(*t)));
   }
 
  private:
