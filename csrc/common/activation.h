@@ -39,7 +39,9 @@ struct Gate {
   FASTREG_INLINE uint32_t closed(V z, F at_most) const {
     return at_most(z, V{}) | at_most(ceiling, z);
   }
-  FASTREG_INLINE V gradient(V z, V g) const { return z <= V{} ? V{} : z >= ceiling ? V{} : g; }
+  FASTREG_INLINE V gradient(V z, V g) const {
+    return where(z <= V{}, V{}, where(z >= ceiling, V{}, g));
+  }
 };
 
 // The rest, chosen at run time: a predictable branch costs little beside an exponential, and each
@@ -59,7 +61,7 @@ struct Curve {
   FASTREG_INLINE explicit Curve(Activation a) : kind(a.kind), slope(static_cast<S>(a.slope)) {}
 
   FASTREG_INLINE V value(V z) const {
-    if (kind == Activation::LeakyRelu) return z > V{} ? z : z * slope;
+    if (kind == Activation::LeakyRelu) return where(z > V{}, z, z * slope);
     if (kind == Activation::Silu) return times_sigmoid(z, z);
     if (kind == Activation::Gelu) return z * Math<V>::normal_cdf(z);
     if (kind == Activation::Hardswish) return z * (clamp(z + 3, V{}, splat<V>(6)) * S(1.0 / 6));
@@ -67,13 +69,13 @@ struct Curve {
   }
 
   FASTREG_INLINE V gradient(V z, V g) const {
-    if (kind == Activation::LeakyRelu) return z > V{} ? g : g * slope;
+    if (kind == Activation::LeakyRelu) return where(z > V{}, g, g * slope);
     if (kind == Activation::Silu) return through_sigmoid(g, z, z);
     if (kind == Activation::Gelu) {
       return g * madd(z * kNormalPeak, Math<V>::exp(z * z * S(-0.5)), Math<V>::normal_cdf(z));
     }
     if (kind == Activation::Hardswish) {
-      return z <= -3 ? V{} : z >= 3 ? g : g * madd(z, splat<V>(1.0 / 3), splat<V>(0.5));
+      return where(z <= -3, V{}, where(z >= 3, g, g * madd(z, splat<V>(1.0 / 3), splat<V>(0.5))));
     }
     return through_sigmoid(g, cubic(z, kCubic), cubic(z, 3 * kCubic));
   }

@@ -13,7 +13,7 @@ namespace fastreg {
 // is near the mean even beside an outlier, and is exact for a constant channel.
 template <class A>
 FASTREG_INLINE A median(A a, A b, A c) {
-  return clamp(c, a < b ? a : b, a < b ? b : a);
+  return clamp(c, where(a < b, a, b), where(a < b, b, a));
 }
 
 // Where a channel's k-th sample is, after its first element: in different rows, and away from the

@@ -54,6 +54,12 @@ FASTREG_INLINE V madd(V a, V b, V c) {
   return Math<V>::fma(a, b, c);
 }
 
+// The conditional operator, which a type of several vectors could not overload.
+template <class Flags, class V>
+FASTREG_INLINE V where(Flags flags, V a, V b) {
+  return flags ? a : b;
+}
+
 template <class V>
 FASTREG_INLINE V clamp(V x, V low, V high) {  // NaN passes through
   return Math<V>::smaller(high, Math<V>::larger(low, x));

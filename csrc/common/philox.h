@@ -17,35 +17,42 @@ struct Words {
   U w[4];
 };
 
-// The full product of the low 32 bits of `a` and `b`. Specialised for vectors.
 template <class U>
-FASTREG_INLINE U multiply_wide(U a, uint32_t b) {
-  return (a & 0xffffffffu) * b;
+struct Product {
+  U high, low;
+};
+
+// `U` is a 32-bit word or a vector of them, for which a back end specialises this.
+template <class U>
+FASTREG_INLINE Product<U> multiply_wide(U a, uint32_t b) {
+  const uint64_t product = uint64_t{a} * b;
+  return {static_cast<U>(product >> 32), static_cast<U>(product)};
 }
 
-// `U` has 64-bit lanes, so that a product needs no shuffle. Only the low 32 bits of a word count.
 template <class U>
-FASTREG_INLINE Words<U> philox_round(Words<U> c, U key0, U key1) {
-  const U p0 = multiply_wide(c.w[0], 0xd2511f53u);
-  const U p1 = multiply_wide(c.w[2], 0xcd9e8d57u);
-  return {{(p1 >> 32) ^ c.w[1] ^ key0, p1, (p0 >> 32) ^ c.w[3] ^ key1, p0}};
+FASTREG_INLINE Words<U> philox_round(Words<U> c, uint32_t key0, uint32_t key1) {
+  const Product<U> p0 = multiply_wide(c.w[0], 0xd2511f53u);
+  const Product<U> p1 = multiply_wide(c.w[2], 0xcd9e8d57u);
+  return {{p1.high ^ c.w[1] ^ key0, p1.low, p0.high ^ c.w[3] ^ key1, p0.low}};
 }
 
 // Encrypts N counters in place. Their rounds are interleaved to hide the multiplier's latency.
 template <class U, int N>
 FASTREG_INLINE void philox(Words<U> (&counters)[N], uint64_t seed) {
   FASTREG_UNROLL
-  for (uint64_t round = 0; round < 10; ++round) {
-    const U key0 = U{} + (seed + round * 0x9e3779b9u);
-    const U key1 = U{} + ((seed >> 32) + round * 0xbb67ae85u);
+  for (uint32_t round = 0; round < 10; ++round) {
+    const uint32_t key0 = static_cast<uint32_t>(seed) + round * 0x9e3779b9u;
+    const uint32_t key1 = static_cast<uint32_t>(seed >> 32) + round * 0xbb67ae85u;
     FASTREG_UNROLL
     for (int i = 0; i < N; ++i) counters[i] = philox_round(counters[i], key0, key1);
   }
 }
 
+// From the two halves of a byte's position.
 template <class U>
-FASTREG_INLINE Words<U> mask_counter(Key key, U byte) {
-  return {{U{} + key.stream, U{} + (key.stream >> 32), byte, byte >> 32}};
+FASTREG_INLINE Words<U> mask_counter(Key key, U low, U high) {
+  return {{U{} + static_cast<uint32_t>(key.stream), U{} + static_cast<uint32_t>(key.stream >> 32),
+           low, high}};
 }
 
 // p * 2^32 as two 16-bit digits; `high` is 65536 at p = 1.

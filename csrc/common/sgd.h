@@ -32,8 +32,8 @@ struct Weight {
   static FASTREG_INLINE Weight compensated(V value, V rest, bool float16) {
     const V least = splat<V>(float16 ? 0x1p-25f : 0);
     V limit = Math<V>::binade(value) * (float16 ? 0x1p-11f : 0x1p-8f);
-    limit = limit < least ? least : limit;
-    return {value, rest == rest ? clamp(rest, -limit, limit) : V{}};
+    limit = Math<V>::larger(least, limit);
+    return {value, where(rest == rest, clamp(rest, -limit, limit), V{})};
   }
 };
 
@@ -67,7 +67,7 @@ struct SgdRule {
     const V before = w.total();
     V g = grad * sign;
     if (has_l2) g = madd(before, splat<V>(l2), g);
-    if (has_l1) g += before > 0 ? splat<V>(l1) : before < 0 ? splat<V>(-l1) : V{};
+    if (has_l1) g += where(before > 0, splat<V>(l1), where(before < 0, splat<V>(-l1), V{}));
     if (has_momentum) {
       buffer = !kCommon && first ? g : madd(g, splat<V>(intake), buffer * momentum);
       g = nesterov ? madd(buffer, splat<V>(momentum), g) : buffer;
@@ -77,7 +77,7 @@ struct SgdRule {
     if (!kCommon && has_shrink) {
       const V after = w.total();
       const V pull = clamp(after, splat<V>(-shrink), splat<V>(shrink));
-      w.rest = pull == after ? -w.value : w.rest - pull;
+      w.rest = where(pull == after, -w.value, w.rest - pull);
     }
     return w;
   }

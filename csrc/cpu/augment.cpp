@@ -5,7 +5,6 @@
 
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
-#include "cpu/philox.h"
 #include "cpu/shuffle.h"
 
 namespace fastreg::cpu {
@@ -26,10 +25,10 @@ FASTREG_INLINE float mean_of(int64_t pixels, F grey) {
   Vec<double> total{};
   for (int64_t start = 0; start < pixels; start += 64 * W) {
     V sum{};
-    for_each_vector<float>(start, std::min(start + 64 * W, pixels),
-                           [&](int64_t i, int n) FASTREG_LAMBDA {
-                             sum += n == W ? grey(i) : first_lanes(n, grey(i), V{});
-                           });
+    for_each_vector<V>(start, std::min(start + 64 * W, pixels),
+                       [&](int64_t i, int n) FASTREG_LAMBDA {
+                         sum += n == W ? grey(i) : first_lanes(n, grey(i), V{});
+                       });
     total += widen_sum(sum);
   }
   return sum_lanes(total) / pixels;
@@ -37,8 +36,9 @@ FASTREG_INLINE float mean_of(int64_t pixels, F grey) {
 
 void adjust_rgb(const Draw d, const Picture& picture, int64_t pixels) {
   float *const r = picture[0], *const g = picture[1], *const b = picture[2];
-  const auto get = [=](int64_t i)
-                       FASTREG_LAMBDA { return Rgb<V>{load(r + i), load(g + i), load(b + i)}; };
+  const auto get = [=](int64_t i) FASTREG_LAMBDA {
+    return Rgb<V>{load_as<V>(r + i), load_as<V>(g + i), load_as<V>(b + i)};
+  };
   const auto set = [=](int64_t i, Rgb<V> x)
                        FASTREG_LAMBDA { store(r + i, x.r), store(g + i, x.g), store(b + i, x.b); };
   const auto brighten = [=](int64_t i) FASTREG_LAMBDA {
@@ -63,44 +63,15 @@ void adjust_colours(const Augment& a, const Draw& d, const Picture& picture) {
   if (a.channels == 3) return adjust_rgb(d, picture, pixels);
   const auto blend_plane = [=](float* x, float other, float factor) {
     for_each_pixel(pixels, [=](int64_t i) FASTREG_LAMBDA {
-      store(x + i, blend(load(x + i), splat<V>(other), factor));
+      store(x + i, blend(load_as<V>(x + i), splat<V>(other), factor));
     });
   };
   for (int64_t c = 0; c < a.channels && d.brightness != 1; ++c)
     blend_plane(picture[c], 0, d.brightness);
   if (a.channels == 1 && d.contrast != 1) {
     float* const x = picture[0];
-    blend_plane(x, mean_of(pixels, [=](int64_t i) FASTREG_LAMBDA { return load(x + i); }),
+    blend_plane(x, mean_of(pixels, [=](int64_t i) FASTREG_LAMBDA { return load_as<V>(x + i); }),
                 d.contrast);
-  }
-}
-
-// A pixel's counter gives four channels their noise, by two Box-Muller transforms.
-void add_noise(const Augment& a, int64_t image, const Picture& picture) {
-  const int64_t pixels = a.height * a.width;
-  const V sigma = splat<V>(a.draws[image].noise);
-  const auto uniform = [](Vec<uint32_t> word) FASTREG_LAMBDA {  // in (0, 1)
-    return (__builtin_convertvector(Vec<int32_t>(word >> 9), V) + 0.5f) * 0x1p-23f;
-  };
-  for (int64_t first = 0; first < a.channels; first += 4) {
-    const Key key{a.noise_key->seed, a.noise_key->stream + first / 4};
-    for_each_pixel(pixels, [&](int64_t i) FASTREG_LAMBDA {
-      const auto [random] = random_words<1>(key, image * pixels + i);
-      const auto add = [&](int64_t c, V z) FASTREG_LAMBDA {
-        store(picture[c] + i, unit(madd(z, sigma, load(picture[c] + i))));
-      };
-      for (int64_t c = first; c < std::min(first + 4, a.channels); c += 2) {
-        const V radius = Math<V>::through_aten(uniform(random.w[c - first]), [](auto u) {
-          return (u.log() * decltype(u)(-2)).sqrt();
-        });
-        const V angle = uniform(random.w[c - first + 1]) * 6.28318531f;
-        const V cos = Math<V>::through_aten(angle, [](auto v) { return v.cos(); });
-        add(c, radius * cos);
-        if (c + 1 == a.channels) break;
-        const V sin = Math<V>::through_aten((1 - cos) * (1 + cos), [](auto v) { return v.sqrt(); });
-        add(c + 1, radius * (angle < 3.14159265f ? sin : -sin));
-      }
-    });
   }
 }
 
@@ -145,7 +116,7 @@ void mix(const Augment& a, const Draw& d, const Picture& own, const Picture& par
     }
     for_each_pixel(pixels, [x = own[c], y = partner[c], out = to[c],
                             share = splat<V>(d.mixup)](int64_t i) FASTREG_LAMBDA {
-      store(out + i, madd(load(x + i) - load(y + i), share, load(y + i)));
+      store(out + i, madd(load_as<V>(x + i) - load_as<V>(y + i), share, load_as<V>(y + i)));
     });
   }
   for_each_row(a, d.cutmix,
@@ -155,13 +126,13 @@ void mix(const Augment& a, const Draw& d, const Picture& own, const Picture& par
 template <class T>
 void normalize(const Augment& a, int64_t image, const Picture& picture) {
   const int64_t pixels = a.height * a.width, start = image * a.channels * pixels;
-  const Output<T> out(a.out, a.count * a.channels * pixels);
+  const Output<T, V> out(a.out, a.count * a.channels * pixels);
   const auto reader = [&](int64_t c) {
     return [x = picture[c], mean = a.mean[c], scale = 1 / a.std[c]](int64_t i)
-               FASTREG_LAMBDA { return (load(x + i) - mean) * scale; };
+               FASTREG_LAMBDA { return (load_as<V>(x + i) - mean) * scale; };
   };
   if (a.interleaved) {
-    for_each_vector<float>(
+    for_each_vector<V>(
         0, pixels,
         [=, r = reader(0), g = reader(1), b = reader(2)](int64_t i, int n) FASTREG_LAMBDA {
           const auto put = [&](int part, V v) FASTREG_LAMBDA {
@@ -175,7 +146,7 @@ void normalize(const Augment& a, int64_t image, const Picture& picture) {
     return;
   }
   for (int64_t c = 0; c < a.channels; ++c) {
-    for_each_vector<float>(0, pixels, [=, x = reader(c)](int64_t i, int n) FASTREG_LAMBDA {
+    for_each_vector<V>(0, pixels, [=, x = reader(c)](int64_t i, int n) FASTREG_LAMBDA {
       out.store(start + c * pixels + i, x(i), n);
     });
   }

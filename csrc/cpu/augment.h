@@ -1,4 +1,4 @@
-// What the two files of the augmentation kernel share.
+// What the files of the augmentation kernel share.
 #pragma once
 
 #include "common/backend.h"
@@ -14,7 +14,7 @@ class Picture {
   float* operator[](int64_t channel) const { return planes_[channel] + kMargin; }
 
  private:
-  static constexpr int64_t kMargin = kLanes<float>;
+  static constexpr int64_t kMargin = kWidth<float>;
   Scratch<float> planes_;
 };
 
@@ -35,5 +35,8 @@ class Geometry {
   const Augment& a_;
   std::unique_ptr<Vec<float, 4>[]> pixels_;
 };
+
+// Adds an image's Gaussian noise, and clips.
+void add_noise(const Augment& a, int64_t image, const Picture& picture);
 
 }  // namespace fastreg::cpu

@@ -34,7 +34,7 @@ FASTREG_INLINE V load_pixels(const T* batch, int64_t i, int64_t size) {
 #endif
     return __builtin_convertvector(words, V) * (1.f / 255);
   } else {
-    return count == W ? load(from, W) : load(from, count);
+    return count == W ? load_as<V>(from, W) : load_as<V>(from, count);
   }
 }
 

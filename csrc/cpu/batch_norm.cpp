@@ -53,7 +53,7 @@ void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots
   };
   const T *x0 = sample(0), *x1 = sample(1), *x2 = sample(2);
   if (inner == 1) {
-    return for_each_vector<Arithmetic<T>>(0, group.channels, [=](int64_t c, int n) FASTREG_LAMBDA {
+    return for_each_vector<Wide<T>>(0, group.channels, [=](int64_t c, int n) FASTREG_LAMBDA {
       store(pivots + c, median(load(x0 + c, n), load(x1 + c, n), load(x2 + c, n)), n);
     });
   }
@@ -91,9 +91,9 @@ void batch_statistics(const BatchNormForward& a, const Group& group, const Table
   const double count = a.numel / a.channels.size, share = 1 / count, eps = a.eps;
   const double unbiased = a.pool.own ? 1 : count / (count - 1);
   const auto body = [x = static_cast<const T*>(a.x.data), near = group.near(sizeof(T))](
-                        int64_t i, int n, Coefficients<A, 1> k) FASTREG_LAMBDA {
+                        int64_t i, int n, const Coefficients<A, 1>& k) FASTREG_LAMBDA {
     prefetch(x, i + near);
-    const Vec<A> d = load(x + i, n) - k[kMean];
+    const Lanes<A> d = load(x + i, n) - k[kMean];
     return Terms<A, 2>{d, d * d};
   };
   choose_pivots<T>(a, group, saved.mean_high);
@@ -159,7 +159,7 @@ enum class Form {
 template <class T, class Act, Form kForm>
 struct Epilogue {
   using A = Arithmetic<T>;
-  using V = Vec<A>;
+  using V = Lanes<A>;
   const T* residual;
   Act activation;
   MaskLanes<A> mask;
@@ -229,7 +229,7 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
   normalize_rows(a, group, table);
 
   with_epilogue<T>(a, true, a.mask.gate && a.residual, [&](auto epilogue) {
-    const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
+    const auto body = [=](int64_t i, int n, const Coefficients<A, 3>& k) mutable FASTREG_LAMBDA {
       prefetch<false>(x, i + far);
       if (epilogue.adds()) prefetch(epilogue.residual, i + near);
       y.store(i, epilogue.forward(i, n, madd(load(x + i, n) - k[kMean], k[kScale], k[kShift])), n);
@@ -264,14 +264,14 @@ void gradient_rows(const BatchNormBackward& a, const Group& group, const double*
 template <class T, class E, class A>
 void input_gradient(const BatchNormBackward& a, const Group& group, const Table<A>& table,
                     E epilogue, Array from, Array to_residual) {
-  using V = Vec<A>;
+  using V = Lanes<A>;
   const auto *x = static_cast<const T*>(a.x.data), *grad_y = static_cast<const T*>(from.data);
   const int64_t near = group.near(sizeof(T)), far = group.far(sizeof(T));
   const Output<T> grad_x(a.grad_x, a.numel, near, from.data == a.grad_x.data);
   const Output<T> grad_residual(to_residual, a.numel, near);
   // In eval mode an element's gradient depends on no other, not even on a NaN.
   const auto body = [=, centres = a.training ? ~0u : 0](
-                        int64_t i, int n, Coefficients<A, 5> k) mutable FASTREG_LAMBDA {
+                        int64_t i, int n, const Coefficients<A, 5>& k) mutable FASTREG_LAMBDA {
     const V d = load(x + i, n) - k[kMean];
     const V g =
         epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n), grad_residual);
@@ -284,7 +284,7 @@ void input_gradient(const BatchNormBackward& a, const Group& group, const Table<
 template <class T>
 void backward(const BatchNormBackward& a, const Group& group) {
   using A = Arithmetic<T>;
-  using V = Vec<A>;
+  using V = Lanes<A>;
   const auto *x = static_cast<const T*>(a.x.data), *grad_y = static_cast<const T*>(a.grad_y.data);
   const int64_t near = group.near(sizeof(T));
   const Table<A> table(group, 5);
@@ -305,7 +305,8 @@ void backward(const BatchNormBackward& a, const Group& group) {
         } else if (a.needs_sums()) {
           const Output<T> left(leaves ? a.grad_x : Array{}, a.numel, near, true);
           const Output<T> grad_residual(leaves ? a.grad_residual : Array{}, a.numel, near);
-          const auto body = [=](int64_t i, int n, Coefficients<A, 3> k) mutable FASTREG_LAMBDA {
+          const auto body = [=](int64_t i, int n,
+                                const Coefficients<A, 3>& k) mutable FASTREG_LAMBDA {
             prefetch(x, i + near), prefetch(grad_y, i + near);
             const V d = load(x + i, n) - k[kMean];
             const V g = epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n),
@@ -334,9 +335,10 @@ Plan plan(const BatchNorm& a, bool two_passes) {
 
 void batch_norm_forward(const BatchNormForward& given, Context&) {
   BatchNormForward a = given;
-  const auto draws = spread_draws(a.path);
+  const SpreadPath spread(given.path);
+  a.path = spread;
   if (a.mask.draw) {
-    for_each_tile(Plan::whole(a.numel, {}),
+    for_each_tile(a.numel,
                   [&](Tile tile) { draw_mask(a.mask, tile.begin, tile.begin + tile.length); });
   }
   if (a.batches && !a.pool.all) ++*a.batches;
@@ -350,7 +352,8 @@ void batch_norm_forward(const BatchNormForward& given, Context&) {
 
 void batch_norm_backward(const BatchNormBackward& given, Context&) {
   BatchNormBackward a = given;
-  const auto draws = spread_draws(a.path);
+  const SpreadPath spread(given.path);
+  a.path = spread;
   Types::with(a.x.dtype, [&]<class T>(T) {
     plan(a, true).for_each_group([&](const Group& g) { backward<T>(a, g); });
   });

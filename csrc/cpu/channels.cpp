@@ -74,15 +74,15 @@ Group Plan::whole(int64_t numel, Axis channels, Needs needs) {
 template <class A>
 void Table<A>::spread(int first, int last) const {
   if (group_.planar) return;
-  const int64_t inner = group_.inner, length = group_.period + kLanes<A>;
+  const int64_t inner = group_.inner, length = group_.period + kWidth<A>;
   const Scratch<A> values(inner > 1, group_.channels);
   for (int j = first; j < last; ++j) {
     A* const row = (*this)[j];
     if (inner > 1) {
       std::copy_n(row, group_.channels, values[0]);
       for (int64_t c = 0; c < group_.channels; ++c) {  // the next channel overwrites any excess
-        const auto v = splat<Vec<A>>(values[0][c]);
-        for (int64_t i = 0; i < inner; i += kLanes<A>) store(row + c * inner + i, v);
+        const auto v = splat<Lanes<A>>(values[0][c]);
+        for (int64_t i = 0; i < inner; i += kWidth<A>) store(row + c * inner + i, v);
       }
     }
     for (int64_t done = group_.channels * inner; done < length; done *= 2) {
@@ -106,7 +106,7 @@ ColumnSums<A>::ColumnSums(const Group& group, int count, double* totals, int64_t
 template <class A>
 void ColumnSums<A>::flush() {
   const int64_t inner = group_.inner, row = group_.channels * inner;
-  const int64_t length = group_.period + kLanes<A>;
+  const int64_t length = group_.period + kWidth<A>;
   for (int s = 0; s < count_; ++s) {
     double* const totals = totals_ + s * totals_pitch_;
     for (int64_t start = 0; start < length; start += row) {
@@ -117,10 +117,11 @@ void ColumnSums<A>::flush() {
         for (int64_t c = 0; c < size; ++c) totals[c] += columns[c];
       } else {
         for (int64_t c = 0, i = 0; i < size; ++c, i += inner) {
-          Vec<A> sum{};
-          for_each_vector<A>(i, std::min(i + inner, size), [&](int64_t k, int n) FASTREG_LAMBDA {
-            sum += first_lanes(n, load(columns + k), Vec<A>{});
-          });
+          Lanes<A> sum{};
+          for_each_vector<Lanes<A>>(i, std::min(i + inner, size),
+                                    [&](int64_t k, int n) FASTREG_LAMBDA {
+                                      sum += first_lanes(n, load(columns + k), Lanes<A>{});
+                                    });
           totals[c] += sum_lanes(widen_sum(sum));
         }
       }

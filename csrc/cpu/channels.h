@@ -99,10 +99,10 @@ class Table : public Scratch<A> {
 };
 
 template <class A, int K>
-using Coefficients = std::array<Vec<A>, K>;
+using Coefficients = std::array<Lanes<A>, K>;
 
 template <class A, int S>
-using Terms = std::array<Vec<A>, S>;
+using Terms = std::array<Lanes<A>, S>;
 
 namespace detail {
 
@@ -117,26 +117,32 @@ FASTREG_INLINE std::array<V, N> each(F f) {
   }(std::make_integer_sequence<int, N>{});
 }
 
+// f(0), ..., f(N - 1)
+template <int N, class F>
+FASTREG_INLINE void repeat(F f) {
+  each<N, int>([&](int j) FASTREG_LAMBDA { return f(j), 0; });
+}
+
 // The body is taken by value: behind a reference, every store would force its fields to be
 // reloaded.
 template <int K, int S, class A, class Body>
 __attribute__((noinline)) void walk_planes(const Group& group, const Tile tile,
                                            const Table<A>& table, Vec<double>* sums,
                                            const Body& original) {
-  using V = Vec<A>;
-  constexpr int W = kLanes<A>;
+  using V = Lanes<A>;
+  constexpr int W = kWidth<A>;
   Body body = original;
   const A* const values = table[0];
   const int64_t pitch = table.pitch(), inner = group.inner, channels = group.channels;
   const int64_t phase = group.phase(tile), first = phase ? phase / inner : 0;
-  const auto add = [=](int64_t c, Terms<A, S> terms) FASTREG_LAMBDA {
-    each<S, int>([&](int s) FASTREG_LAMBDA { return sums[c * S + s] += widen_sum(terms[s]), 0; });
+  Terms<A, S> sum{};
+  const auto flush = [&](int64_t c) FASTREG_LAMBDA {
+    repeat<S>([&](int s) FASTREG_LAMBDA { sums[c * S + s] += widen_sum(sum[s]), sum[s] = V{}; });
   };
 
   for (int64_t run = 0; run < tile.count; ++run) {
     int64_t i = tile.begin + run * tile.stride, c = first;
     const int64_t end = i + tile.length;
-    Terms<A, S> sum{};
     for (int64_t edge = i - phase + (first + 1) * inner; i < end; edge += inner) {
       const auto k =
           each<K, V>([&](int j) FASTREG_LAMBDA { return splat<V>(values[j * pitch + c]); });
@@ -145,29 +151,29 @@ __attribute__((noinline)) void walk_planes(const Group& group, const Tile tile,
         const int64_t pause = S > 0 ? std::min(stop, i + kChain * W) : stop;
         for (; i + W <= pause; i += W) {
           const Terms<A, S> terms = body(i, W, k);
-          sum = each<S, V>([&](int s) FASTREG_LAMBDA { return sum[s] + terms[s]; });
+          repeat<S>([&](int s) FASTREG_LAMBDA { sum[s] += terms[s]; });
         }
         if (pause == stop) break;
-        add(c, std::exchange(sum, {}));
+        flush(c);
       }
-      Terms<A, S> carry{};
       if (i < stop) {  // this vector ends in the next plane, or past the run
         const int own = stop - i, n = std::min<int64_t>(W, end - i);
         const Terms<A, S> terms =
             body(i, n, each<K, V>([&](int j) FASTREG_LAMBDA {
                    return first_lanes(own, k[j], splat<V>(values[j * pitch + next]));
                  }));
-        sum = each<S, V>([&](int s)
-                             FASTREG_LAMBDA { return sum[s] + first_lanes(own, terms[s], V{}); });
-        carry = each<S, V>([&](int s) FASTREG_LAMBDA {
-          return first_lanes(own, V{}, first_lanes(n, terms[s], V{}));
+        repeat<S>([&](int s) FASTREG_LAMBDA { sum[s] += first_lanes(own, terms[s], V{}); });
+        flush(c);
+        repeat<S>([&](int s) FASTREG_LAMBDA {
+          sum[s] = first_lanes(own, V{}, first_lanes(n, terms[s], V{}));
         });
         i += W;
+      } else {
+        flush(c);
       }
-      add(c, std::exchange(sum, carry));
       c = next;
     }
-    add(c, sum);
+    flush(c);
   }
 }
 
@@ -189,8 +195,8 @@ template <int K, int S, class A, class Body>
 __attribute__((noinline)) void walk_columns(const Group& group, const Tile tile,
                                             const Table<A>& table, ColumnSums<A>* sums,
                                             const Body& original) {
-  using V = Vec<A>;
-  constexpr int W = kLanes<A>;
+  using V = Lanes<A>;
+  constexpr int W = kWidth<A>;
   Body body = original;
   const A* const values = table[0];
   A* const columns = S > 0 ? (*sums)[0] : nullptr;
@@ -204,12 +210,12 @@ __attribute__((noinline)) void walk_columns(const Group& group, const Tile tile,
     Terms<A, S> sum{};
     do {
       const Terms<A, S> terms = body(i, n, k);
-      sum = each<S, V>([&](int s) FASTREG_LAMBDA { return sum[s] + terms[s]; });
+      repeat<S>([&](int s) FASTREG_LAMBDA { sum[s] += terms[s]; });
       i += gap;
     } while (--laps > 0);
-    each<S, int>([&](int s) FASTREG_LAMBDA {
+    repeat<S>([&](int s) FASTREG_LAMBDA {
       A* const to = columns + s * pitch + column;
-      return store(to, load(to) + (n == W ? sum[s] : first_lanes(n, sum[s], V{}))), 0;
+      store(to, load(to) + (n == W ? sum[s] : first_lanes(n, sum[s], V{})));
     });
   };
 
@@ -272,20 +278,26 @@ void map_tile(const Group& group, Tile tile, const Table<A>& table, Body body) {
   detail::walk_columns<K, 0, A>(group, tile, table, nullptr, no_terms);
 }
 
-// Calls f(tile) for tiles that cover the group, in parallel if it is the only one. Each thread
-// starts at the end of its share, which is what an earlier pass has left in its caches.
+// Calls f(tile), in parallel, for tiles that cover an array. Each thread starts at the end of its
+// share, which is what an earlier pass has left in its caches.
 template <class F>
-void for_each_tile(const Group& group, const F& f) {
-  if (group.tile.count > 1) return f(group.tile), finish_stores();
+void for_each_tile(int64_t numel, const F& f) {
   constexpr int64_t kStep = 256, kSteps = 256;
-  const Tile all = group.tile;
-  parallel_for(ceil_div(all.length, kStep), kGrain / kStep, [&](int64_t begin, int64_t end) {
+  parallel_for(ceil_div(numel, kStep), kGrain / kStep, [&](int64_t begin, int64_t end) {
     for (; end > begin; end -= kSteps) {
       const int64_t start = std::max(begin, end - kSteps) * kStep;
-      f(Tile{all.begin + start, std::min(end * kStep, all.length) - start});
+      f(Tile{start, std::min(end * kStep, numel) - start});
     }
     finish_stores();
   });
+}
+
+// The same for a group, which is shared out only if it is one run.
+template <class F>
+void for_each_tile(const Group& group, const F& f) {
+  const Tile all = group.tile;
+  if (all.count > 1) return f(all), finish_stores();
+  for_each_tile(all.length, [&](Tile tile) { f(Tile{all.begin + tile.begin, tile.length}); });
 }
 
 // Row s of the result is each channel's sum of body(...)[s].

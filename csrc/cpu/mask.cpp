@@ -5,8 +5,7 @@
 namespace fastreg::cpu {
 namespace {
 
-// Vectors of counters in flight: as many as the registers hold.
-constexpr int kBatch = kVectorBytes == 64 ? 2 : 1;
+constexpr int kBatch = 4;  // vectors of counters in flight
 constexpr int kBatchBytes = kBatch * kLanes<uint32_t>;
 
 // GCC's own conversion goes lane by lane below AVX-512.
@@ -21,7 +20,8 @@ FASTREG_INLINE auto low_bytes(Vec<uint32_t> v) {
 }
 
 FASTREG_INLINE void draw_batch(Key key, Threshold threshold, uint64_t byte, uint8_t* to) {
-  const auto random = random_words<kBatch>(key, byte);
+  Words<Vec<uint32_t>> random[kBatch];
+  draw_words(key, byte, random);
   FASTREG_UNROLL
   for (int b = 0; b < kBatch; ++b) {
     const auto bytes = low_bytes(keep_bits(random[b], threshold));
@@ -31,18 +31,17 @@ FASTREG_INLINE void draw_batch(Key key, Threshold threshold, uint64_t byte, uint
 
 }  // namespace
 
-std::unique_ptr<float[]> spread_draws(DropPath& path) {
-  constexpr int W = kLanes<float>;
+SpreadPath::SpreadPath(const DropPath& path) : DropPath(path) {
+  constexpr int W = kWidth<float>;
   const auto [size, stride] = path.samples;
-  if (!path.uniform || stride >= W) return nullptr;
+  if (!path.uniform || stride >= W) return;
   const int64_t period = size * stride;
-  std::unique_ptr<float[]> draws(new float[period + 2 * W]);
+  draws_.reset(new float[period + 2 * W]);
   // 0 and 1 stand for the outcomes, which float compares as double does.
   for (int64_t i = 0, n = 0; i < period + W; i += stride, n = n + 1 < size ? n + 1 : 0) {
-    store(&draws[i], splat<Vec<float>>(path.uniform[n] >= path.p));
+    store(&draws_[i], splat<Lanes<float>>(path.uniform[n] >= path.p));
   }
-  path = {draws.get(), {period, 1}, 0.5, path.scale};
-  return draws;
+  uniform = draws_.get(), samples = {period, 1}, p = 0.5;
 }
 
 void draw_mask(const Mask& mask, int64_t begin, int64_t end) {

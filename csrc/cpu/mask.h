@@ -12,7 +12,7 @@ void draw_mask(const Mask& mask, int64_t begin, int64_t end);
 // A vector's position `i` is a multiple of 8, or of its number of lanes.
 template <class A>
 class MaskLanes {
-  using V = Vec<A>;
+  using V = Lanes<A>;
 
  public:
   explicit MaskLanes(const Mask& mask)
@@ -47,8 +47,8 @@ class MaskLanes {
  private:
   FASTREG_INLINE uint32_t get(int64_t i, int n) const {
     const uint8_t* byte = bits_ + (i >> 3);
-    if constexpr (kLanes<A> < 8) return *byte >> (i & 7);
-    if (kLanes<A> == 8 || n <= 8) return *byte;
+    if constexpr (kWidth<A> < 8) return *byte >> (i & 7);
+    if (kWidth<A> == 8 || n <= 8) return *byte;
     uint16_t bits;
     std::memcpy(&bits, byte, 2);
     return bits;
@@ -56,12 +56,12 @@ class MaskLanes {
 
   FASTREG_INLINE void put(int64_t i, int n, uint32_t bits) const {
     uint8_t* byte = bits_ + (i >> 3);
-    if constexpr (kLanes<A> < 8) {
+    if constexpr (kWidth<A> < 8) {
       // Drawn bits of later lanes are still to be read. Otherwise they are uninitialised.
       const uint32_t own = ((1u << n) - 1) << (i & 7);
       const uint32_t others = drops_ || (i & 7) ? *byte & ~own : 0;
       *byte = others | (bits << (i & 7) & own);
-    } else if (kLanes<A> == 8 || n <= 8) {
+    } else if (kWidth<A> == 8 || n <= 8) {
       *byte = bits;
     } else {
       std::memcpy(byte, &bits, 2);
@@ -73,36 +73,45 @@ class MaskLanes {
   bool drops_, gates_;
 };
 
-// Where a vector would meet several samples, this repeats their draws so that each element of one
-// period has its own. `path` is then good for as long as the result lives.
-std::unique_ptr<float[]> spread_draws(DropPath& path);
+// The same path. Where a vector would meet several samples, their draws are repeated so that each
+// element of one period has its own.
+class SpreadPath : public DropPath {
+ public:
+  explicit SpreadPath(const DropPath& path);
 
-// Takes a path that has been through spread_draws. It remembers what it last looked up, so each
-// thread needs its own copy.
+ private:
+  std::unique_ptr<float[]> draws_;
+};
+
+// Drop path inside another loop. It takes a SpreadPath's fields, and remembers what it last looked
+// up, so each thread needs its own copy.
 template <class A>
 class PathLanes {
-  using V = Vec<A>;
+  using V = Lanes<A>;
 
  public:
   explicit PathLanes(const DropPath& path) : path_(path.uniform ? &path : nullptr) {}
 
   FASTREG_INLINE V apply(int64_t i, V v) {
     if (!path_) return v;
-    if (i >= begin_ && i + kLanes<A> <= end_) [[likely]] {
+    if (i >= begin_ && i + kWidth<A> <= end_) [[likely]] {
       return v * factor_;
     }
     const Axis samples = path_->samples;
     if (samples.stride == 1) {
       if (i < begin_ || i >= begin_ + samples.size) begin_ = i - i % samples.size;
-      Vec<float, kLanes<A>> draws;
-      std::memcpy(&draws, path_->uniform + (i - begin_), sizeof draws);
-      return v * (__builtin_convertvector(draws, V) >= A(path_->p) ? splat<V>(path_->scale) : V{});
+      const V draws = from_vectors<A>([&](int lane) FASTREG_LAMBDA {
+        Vec<float, kLanes<A>> narrow;
+        std::memcpy(&narrow, path_->uniform + (i - begin_) + lane, sizeof narrow);
+        return __builtin_convertvector(narrow, Vec<A>);
+      });
+      return v * where(draws >= A(path_->p), splat<V>(path_->scale), V{});
     }
     int64_t n = i / samples.stride;
     end_ = n * samples.stride;
     n %= samples.size;
     V factors{};
-    for (; end_ < i + kLanes<A>; n = n + 1 < samples.size ? n + 1 : 0) {
+    for (; end_ < i + kWidth<A>; n = n + 1 < samples.size ? n + 1 : 0) {
       begin_ = end_;
       end_ += samples.stride;
       factor_ = path_->factor(n);

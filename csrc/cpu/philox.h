@@ -4,55 +4,47 @@
 #include "common/philox.h"
 #include "cpu/shuffle.h"
 
-#if defined(__x86_64__)
 template <>
-FASTREG_INLINE fastreg::cpu::Vec<uint64_t> fastreg::multiply_wide(cpu::Vec<uint64_t> a,
-                                                                  uint32_t b) {
-  using U = cpu::Vec<uint64_t>;
+FASTREG_INLINE fastreg::Product<fastreg::cpu::Vec<uint32_t>> fastreg::multiply_wide(
+    cpu::Vec<uint32_t> a, uint32_t b) {
+  using U = cpu::Vec<uint32_t>;
+  using Long = cpu::Vec<uint64_t>;
+  const auto even_lanes = [b](Long v) FASTREG_LAMBDA {
 #if defined(CPU_CAPABILITY_AVX512)
-  return U(_mm512_mul_epu32(__m512i(a), _mm512_set1_epi64(b)));
+    return Long(_mm512_mul_epu32(__m512i(v), _mm512_set1_epi32(b)));
 #elif defined(CPU_CAPABILITY_AVX2)
-  return U(_mm256_mul_epu32(__m256i(a), _mm256_set1_epi64x(b)));
-#else
-  return U(_mm_mul_epu32(__m128i(a), _mm_set1_epi64x(b)));
-#endif
-}
+    return Long(_mm256_mul_epu32(__m256i(v), _mm256_set1_epi32(b)));
+#elif defined(__x86_64__)
+    return Long(_mm_mul_epu32(__m128i(v), _mm_set1_epi32(b)));
 #elif defined(__aarch64__)
-template <>
-FASTREG_INLINE fastreg::cpu::Vec<uint64_t> fastreg::multiply_wide(cpu::Vec<uint64_t> a,
-                                                                  uint32_t b) {
-  return vmull_n_u32(vmovn_u64(a), b);
-}
+    return Long(vmull_n_u32(vmovn_u64(v), b));
+#else
+    return (v & 0xffffffff) * b;
 #endif
+  };
+  const Long even = even_lanes(Long(a)), odd = even_lanes(Long(a) >> 32);
+#if defined(CPU_CAPABILITY_AVX2)  // which would take two instructions for each shuffle below
+  return {U(_mm256_blend_epi32(__m256i(even >> 32), __m256i(odd), 0xaa)), a * b};
+#else
+  constexpr auto kHigh = [](int l) { return l % 2 ? l + cpu::kLanes<uint32_t> : l + 1; };
+  constexpr auto kLow = [](int l) { return l % 2 ? l + cpu::kLanes<uint32_t> - 1 : l; };
+  return {cpu::shuffle<kHigh>(U(even), U(odd)), cpu::shuffle<kLow>(U(even), U(odd))};
+#endif
+}
 
 namespace fastreg::cpu {
 
-// The outputs of the counters from `first` on, for N vectors with one counter in each 32-bit lane.
+// Fills N vectors with the outputs of the counters from `first` on, one in each lane.
 template <int N>
-FASTREG_INLINE std::array<Words<Vec<uint32_t>>, N> random_words(Key key, uint64_t first) {
-  using Counters = Vec<uint64_t>;
-  using Narrow = Vec<uint32_t>;
-  // Two vectors take the counters in pairs by turns, so that joining them stays within 16 bytes.
-  const Counters lanes = lane_numbers<Counters>(), pairs = lanes + (lanes & ~uint64_t{1});
-  const auto join = [](Counters a, Counters b) FASTREG_LAMBDA {
-    constexpr auto kSource = [](int l) {
-      return l / 4 * 4 + l % 2 * 2 + l / 2 % 2 * kLanes<float>;
-    };
-    return Narrow(shuffle<kSource>(Vec<float>(a), Vec<float>(b)));
-  };
-  Words<Counters> c[2 * N];
-  FASTREG_UNROLL
-  for (int b = 0; b < 2 * N; ++b) {
-    c[b] = mask_counter(key, pairs + (first + b / 2 * kLanes<uint32_t> + b % 2 * 2));
-  }
-  philox(c, key.seed);
-  std::array<Words<Narrow>, N> random;
+FASTREG_INLINE void draw_words(Key key, uint64_t first, Words<Vec<uint32_t>> (&words)[N]) {
+  using U = Vec<uint32_t>;
+  const uint32_t low = first, high = first >> 32;
   FASTREG_UNROLL
   for (int b = 0; b < N; ++b) {
-    FASTREG_UNROLL
-    for (int k = 0; k < 4; ++k) random[b].w[k] = join(c[2 * b].w[k], c[2 * b + 1].w[k]);
+    const U own = lane_numbers<U>() + b * kLanes<uint32_t> + low;
+    words[b] = mask_counter(key, own, high - U(own < low));  // true is -1
   }
-  return random;
+  philox(words, key.seed);
 }
 
 }  // namespace fastreg::cpu

@@ -34,9 +34,10 @@ struct Weights {
   FASTREG_INLINE V set(int64_t i, int n, Weight<V> w) const {
     const V total = w.total(), stored = rounded<T>(total);
     store(param + i, total, n);
-    if (sizeof(T) != 2 || !compensation) return stored;
-    if constexpr (sizeof(T) == 2) store(compensation + i, w.left_over(stored), n);
-    return total;
+    if constexpr (sizeof(T) == 2) {
+      if (compensation) return store(compensation + i, w.left_over(stored), n), total;
+    }
+    return stored;
   }
 };
 
@@ -56,7 +57,7 @@ class Update {
 
   FASTREG_INLINE V operator()(int64_t i, int n) const {
     V g = read_ahead(grad_, i, n);
-    if (!kCommon && unscales_) store(grad_ + i, g *= unscale_, n);
+    if (!kCommon && unscales_) store(grad_ + i, g = g * unscale_, n);
     const bool reads = rule_.has_momentum && (kCommon || !rule_.first);
     V velocity = reads ? read_ahead(buffer_, i, n) : V{};
     const Weight<V> w = rule_.template step<kCommon>(weights_.get(i, n), g, velocity);
@@ -76,13 +77,13 @@ template <class T>
 void limit_rows(const Group& group, const Table<Arithmetic<T>>& factors, const Weights<T> weights) {
   using V = Wide<T>;
   map_tile<1>(group, group.tile, factors,
-              [=](int64_t i, int n, Coefficients<Arithmetic<T>, 1> k) FASTREG_LAMBDA {
+              [=](int64_t i, int n, const Coefficients<Arithmetic<T>, 1>& k) FASTREG_LAMBDA {
                 const Weight<V> w = weights.get(i, n);
                 if constexpr (sizeof(T) > 2) return weights.set(i, n, {w.total() * k[0], -V{}});
                 // A row within the limit keeps all digits of its compensation.
                 const auto stays = k[0] == 1;
-                return weights.set(i, n,
-                                   {stays ? w.value : w.total() * k[0], stays ? w.rest : -V{}});
+                return weights.set(
+                    i, n, {where(stays, w.value, w.total() * k[0]), where(stays, w.rest, -V{})});
               });
 }
 
@@ -94,8 +95,8 @@ void step_rows(const SgdTensor& t, const Update update, int64_t begin, int64_t l
   const int64_t rows = length / t.row;
   const Group group = Plan::whole(length, {rows, t.row});
   const Table<A> factors(group, 1);
-  const Scratch<double> sums =
-      sum_channels<0, 1>(group, factors, [=](int64_t i, int n, Coefficients<A, 0>) FASTREG_LAMBDA {
+  const Scratch<double> sums = sum_channels<0, 1>(
+      group, factors, [=](int64_t i, int n, const Coefficients<A, 0>&) FASTREG_LAMBDA {
         const V w = update(i, n);
         return Terms<A, 1>{w * w};
       });
@@ -116,7 +117,7 @@ void step_rows(const SgdTensor& t, const Update update, int64_t begin, int64_t l
 
 template <class A, class Update>
 __attribute__((noinline)) void step_elements(const Update& update, int64_t length) {
-  for_each_vector<A>(0, length, update);
+  for_each_vector<Lanes<A>>(0, length, update);
 }
 
 // Threads cut a tensor only at multiples of this, so that the order of a row's sum is fixed.
@@ -145,10 +146,9 @@ void sgd_step(const SgdStep& a, Context&) {
     for (; starts[k] < end; ++k) {
       const SgdTensor& t = a.tensors[k];
       const auto cut = [&](int64_t position) {
-        const int64_t offset = position - starts[k];
-        return offset <= 0        ? 0
-               : offset < t.numel ? std::min(round_up(offset, unit(t)), t.numel)
-                                  : t.numel;
+        const int64_t offset = std::clamp<int64_t>(position - starts[k], 0, t.numel);
+        const bool within = offset > 0 && offset < t.numel;  // most are not, and need no division
+        return within ? std::min(round_up(offset, unit(t)), t.numel) : offset;
       };
       const bool common = !a.grad_scale && is_common(*t.options, t.first);
       Types::with(t.param.dtype, [&]<class T>(T) {

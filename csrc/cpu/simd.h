@@ -52,14 +52,14 @@ FASTREG_INLINE V lane_numbers() {
              FASTREG_LAMBDA { return V{I...}; }(std::make_integer_sequence<int, kLanes<Lane<V>>>{});
 }
 
-// `a` in the first n lanes and `b` in the others.
-template <class V>
+// `a` in the first n lanes and `b` in the others. Here and below, lanes count from kFirst.
+template <class V, int kFirst = 0>
 FASTREG_INLINE V first_lanes(int n, V a, V b) {
-  return lane_numbers<Flags<V>>() < static_cast<Lane<Flags<V>>>(n) ? a : b;
+  return lane_numbers<Flags<V>>() + kFirst < static_cast<Lane<Flags<V>>>(n) ? a : b;
 }
 
 // `v` in the lanes whose bit is set, and zero in the others.
-template <class V>
+template <class V, int kFirst = 0>
 FASTREG_INLINE V where_bits(uint32_t bits, V v) {
 #if defined(CPU_CAPABILITY_AVX512)
   if constexpr (sizeof(Lane<V>) == 4) {
@@ -68,7 +68,7 @@ FASTREG_INLINE V where_bits(uint32_t bits, V v) {
     return _mm512_maskz_mov_pd(bits, v);
   }
 #else
-  const Flags<V> own = 1 << lane_numbers<Flags<V>>();
+  const Flags<V> own = 1 << kFirst << lane_numbers<Flags<V>>();
   return (own & static_cast<Lane<Flags<V>>>(bits)) == own ? v : V{};
 #endif
 }
@@ -127,100 +127,4 @@ FASTREG_INLINE Lane<V> sum_lanes(V v) {
   }
 }
 
-template <class S>
-struct VectorMath {
-  using Scalar = S;
-  using V = Vec<S>;
-
-  static FASTREG_INLINE V fma(V a, V b, V c) {
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-    return at::vec::fmadd(Aten(a), Aten(b), Aten(c));
-#else
-    return a * b + c;
-#endif
-  }
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-  // One instruction each, which GCC does not find when one side is a constant.
-  static FASTREG_INLINE V larger(V a, V b) { return at::vec::clamp_min(Aten(b), Aten(a)); }
-  static FASTREG_INLINE V smaller(V a, V b) { return at::vec::clamp_max(Aten(b), Aten(a)); }
-#else
-  static FASTREG_INLINE V larger(V a, V b) { return a > b ? a : b; }
-  static FASTREG_INLINE V smaller(V a, V b) { return a < b ? a : b; }
-#endif
-  static FASTREG_INLINE V exp(V x) {
-    return through_aten(x, [](Aten v) { return v.exp(); });
-  }
-  static FASTREG_INLINE V normal_cdf(V z) {
-    return through_aten(z * S(kSqrtHalf), [](Aten v) { return v.erf(); }) * S(0.5) + S(0.5);
-  }
-
-  // f(x) on at::vec's type, which in the baseline build can be wider than V.
-  using Aten = at::vec::Vectorized<S>;
-  template <class F>
-  static FASTREG_INLINE V through_aten(V x, F f) {
-    f(Aten::loadu(&x, kLanes<S>)).store(&x, kLanes<S>);
-    return x;
-  }
-};
-
 }  // namespace fastreg::cpu
-
-// at::vec calls out to Sleef for these, which spills every register of the loop around it and made
-// BatchNorm + SiLU no faster than stock.
-template <>
-struct fastreg::Math<fastreg::cpu::Vec<float>> : fastreg::cpu::VectorMath<float> {
-  // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, to about one ulp. Zero below -87.7, Inf above 88.4.
-  static FASTREG_INLINE V exp(V x) {
-    x = clamp(x, splat<V>(-88), splat<V>(89));
-    const V biased = fma(x, splat<V>(1.44269504f), splat<V>(kRounder)), n = biased - kRounder;
-    const V r = fma(n, splat<V>(2.12194440e-4f), fma(n, splat<V>(-0.693359375f), x));
-    return power(biased) * horner(r, 0.00138144649f, 0.00836878084f, 0.0416683927f, 0.166665196f,
-                                  0.49999994f, 1.f, 1.f);
-  }
-
-  static FASTREG_INLINE V binade(V x) {
-    return cpu::cast_bits<V>(cpu::cast_bits<cpu::Vec<uint32_t>>(x) & 0x7f800000);
-  }
-
-  // The tail is 2 to the power of a polynomial, fitted for the least absolute error: 2e-8.
-  static FASTREG_INLINE V normal_cdf(V z) {
-    const V size = cpu::cast_bits<V>(cpu::cast_bits<cpu::Vec<uint32_t>>(z) & 0x7fffffff);
-    const V tail =
-        exp2(horner(size, -2.33494211e-06f, 3.37377314e-05f, -0.000161293428f, -0.000191704516f,
-                    0.00712686637f, -0.0525336154f, -0.459198296f, -1.151106f, -1.f));
-    return z > 0 ? 1 - tail : tail;
-  }
-
- private:
-  static constexpr float kRounder = 0x1.8p23f + 127;  // leaves n + 127 in the low bits of a sum
-
-  static FASTREG_INLINE V power(V biased) {
-    return cpu::cast_bits<V>(cpu::cast_bits<cpu::Vec<uint32_t>>(biased) << 23);
-  }
-
-  // For x <= 0.
-  static FASTREG_INLINE V exp2(V x) {
-    const auto from_0_to_1 = [](V r) FASTREG_LAMBDA {
-      return horner(r, 0.00186714588f, 0.00901699718f, 0.0557999387f, 0.240164444f, 0.693151295f,
-                    1.f);
-    };
-#if defined(CPU_CAPABILITY_AVX512)
-    const __mmask16 normal = _mm512_cmp_ps_mask(x, splat<V>(-126), _CMP_NLT_UQ);
-    return _mm512_maskz_scalef_ps(normal, from_0_to_1(_mm512_reduce_ps(x, _MM_FROUND_FLOOR)), x);
-#else
-    x = larger(splat<V>(-126.5f), x);
-    const V biased = (x - 0.5f) + kRounder;
-    return power(biased) * from_0_to_1(x - (biased - kRounder));
-#endif
-  }
-
-  template <class... Rest>
-  static FASTREG_INLINE V horner(V x, float highest, Rest... rest) {
-    V sum = splat<V>(highest);
-    ((sum = fma(sum, x, splat<V>(rest))), ...);
-    return sum;
-  }
-};
-
-template <>
-struct fastreg::Math<fastreg::cpu::Vec<double>> : fastreg::cpu::VectorMath<double> {};

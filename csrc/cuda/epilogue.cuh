@@ -28,12 +28,9 @@ struct Epilogue {
   // The keep bits of the eight elements of one byte of the mask.
   FASTREG_DEVICE uint32_t draw(uint64_t byte) const {
     const Key key = mask.current_key();
-    Words<uint64_t> c[1] = {mask_counter(key, byte)};
-    philox(c, key.seed);
-    Words<uint32_t> random;
-    FASTREG_UNROLL
-    for (int k = 0; k < 4; ++k) random.w[k] = c[0].w[k];
-    return keep_bits(random, threshold);
+    Words<uint32_t> words[1] = {mask_counter<uint32_t>(key, byte, byte >> 32)};
+    philox(words, key.seed);
+    return keep_bits(words[0], threshold);
   }
 
   FASTREG_DEVICE uint32_t drawn_bits(Span s) const {
