@@ -45,16 +45,16 @@ struct Rgb {
 
   // Through HSV and back, with the hue in sixths of a turn. `sixths` is in [0, 6].
   FASTREG_INLINE Rgb rotated(float sixths) const {
-    const V high = r < g ? g : r, most = high < b ? b : high;
-    const V low = r < g ? r : g, chroma = most - (low < b ? low : b);
-    const V lean = r == most ? g - b : g == most ? b - r : r - g;
-    const V sector = r == most ? V{} : g == most ? splat<V>(2) : splat<V>(4);
-    V hue = sector + lean / (chroma > 0 ? chroma : splat<V>(1)) + sixths;
-    hue = hue >= 5 ? hue - 6 : hue;  // in [-1, 5)
-    const auto channel = [&](float offset) {
+    using M = Math<V>;
+    const V most = M::larger(b, M::larger(g, r)), chroma = most - M::smaller(M::smaller(r, g), b);
+    const V lean = where(r == most, g - b, where(g == most, b - r, r - g));
+    const V sector = where(r == most, V{}, where(g == most, splat<V>(2), splat<V>(4)));
+    V hue = sector + lean / where(chroma > 0, chroma, splat<V>(1)) + sixths;
+    hue = where(hue >= 5, hue - 6, hue);  // in [-1, 5)
+    const auto channel = [&](float offset) __attribute__((always_inline)) {
       V k = hue + offset;
-      k = k >= 6 ? k - 6 : k;
-      return most - chroma * unit(k < 2 ? k : 4 - k);
+      k = where(k >= 6, k - 6, k);
+      return most - chroma * unit(M::smaller(k, 4 - k));
     };
     return {channel(5), channel(3), channel(1)};
   }

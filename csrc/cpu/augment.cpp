@@ -10,71 +10,6 @@
 namespace fastreg::cpu {
 namespace {
 
-using V = Vec<float>;
-constexpr int W = kLanes<float>;
-
-// Whole vectors, so the last reaches into the picture's margin.
-template <class F>
-FASTREG_INLINE void for_each_pixel(int64_t pixels, F f) {
-  for (int64_t i = 0; i < pixels; i += W) f(i);
-}
-
-// The mean of grey(i), which reads a vector of pixels.
-template <class F>
-FASTREG_INLINE float mean_of(int64_t pixels, F grey) {
-  Vec<double> total{};
-  for (int64_t start = 0; start < pixels; start += 64 * W) {
-    V sum{};
-    for_each_vector<V>(start, std::min(start + 64 * W, pixels),
-                       [&](int64_t i, int n) FASTREG_LAMBDA {
-                         sum += n == W ? grey(i) : first_lanes(n, grey(i), V{});
-                       });
-    total += widen_sum(sum);
-  }
-  return sum_lanes(total) / pixels;
-}
-
-void adjust_rgb(const Draw d, const Picture& picture, int64_t pixels) {
-  float *const r = picture[0], *const g = picture[1], *const b = picture[2];
-  const auto get = [=](int64_t i) FASTREG_LAMBDA {
-    return Rgb<V>{load_as<V>(r + i), load_as<V>(g + i), load_as<V>(b + i)};
-  };
-  const auto set = [=](int64_t i, Rgb<V> x)
-                       FASTREG_LAMBDA { store(r + i, x.r), store(g + i, x.g), store(b + i, x.b); };
-  const auto brighten = [=](int64_t i) FASTREG_LAMBDA {
-    Rgb<V> x = get(i);
-    if (d.brightness != 1)
-      set(i, x = {unit(x.r * d.brightness), unit(x.g * d.brightness), unit(x.b * d.brightness)});
-    return x.grey();
-  };
-  const float mean = d.brightness != 1 || d.contrast != 1 ? mean_of(pixels, brighten) : 0;
-  if (d.contrast == 1 && d.saturation == 1 && d.hue == 0) return;
-  const float sixths = 6 * (d.hue - std::floor(d.hue));
-  for_each_pixel(pixels, [=](int64_t i) FASTREG_LAMBDA {
-    Rgb<V> x = get(i);
-    if (d.contrast != 1) x = x.blended(splat<V>(mean), d.contrast);
-    if (d.saturation != 1) x = x.blended(x.grey(), d.saturation);
-    set(i, d.hue != 0 ? x.rotated(sixths) : x);
-  });
-}
-
-void adjust_colours(const Augment& a, const Draw& d, const Picture& picture) {
-  const int64_t pixels = a.height * a.width;
-  if (a.channels == 3) return adjust_rgb(d, picture, pixels);
-  const auto blend_plane = [=](float* x, float other, float factor) {
-    for_each_pixel(pixels, [=](int64_t i) FASTREG_LAMBDA {
-      store(x + i, blend(load_as<V>(x + i), splat<V>(other), factor));
-    });
-  };
-  for (int64_t c = 0; c < a.channels && d.brightness != 1; ++c)
-    blend_plane(picture[c], 0, d.brightness);
-  if (a.channels == 1 && d.contrast != 1) {
-    float* const x = picture[0];
-    blend_plane(x, mean_of(pixels, [=](int64_t i) FASTREG_LAMBDA { return load_as<V>(x + i); }),
-                d.contrast);
-  }
-}
-
 // Calls f(channel, offset, length) for each row of a box. A pixel is inside from top to before
 // bottom.
 template <class F>
@@ -115,48 +50,56 @@ void mix(const Augment& a, const Draw& d, const Picture& own, const Picture& par
       continue;
     }
     for_each_pixel(pixels, [x = own[c], y = partner[c], out = to[c],
-                            share = splat<V>(d.mixup)](int64_t i) FASTREG_LAMBDA {
-      store(out + i, madd(load_as<V>(x + i) - load_as<V>(y + i), share, load_as<V>(y + i)));
+                            share = splat<Lanes<float>>(d.mixup)](int64_t i) FASTREG_LAMBDA {
+      store(out + i, madd(load(x + i) - load(y + i), share, load(y + i)));
     });
   }
   for_each_row(a, d.cutmix,
                [&](int64_t c, int64_t i, int64_t n) { std::copy_n(partner[c] + i, n, to[c] + i); });
 }
 
+// `end` is where this thread's part of the output ends. Up to there a whole vector is stored, which
+// is quicker than part of one: what comes next overwrites the excess.
 template <class T>
-void normalize(const Augment& a, int64_t image, const Picture& picture) {
+void normalize(const Augment& a, int64_t image, const Picture& picture, int64_t end) {
   const int64_t pixels = a.height * a.width, start = image * a.channels * pixels;
-  const Output<T, V> out(a.out, a.count * a.channels * pixels);
-  const auto reader = [&](int64_t c) {
+  const auto reader = [&]<class V>(int64_t c, V) FASTREG_LAMBDA {
     return [x = picture[c], mean = a.mean[c], scale = 1 / a.std[c]](int64_t i)
                FASTREG_LAMBDA { return (load_as<V>(x + i) - mean) * scale; };
   };
+  const auto writer = [&]<class V>(V) FASTREG_LAMBDA {
+    return [out = Output<T, V>(a.out, a.count * a.channels * pixels), end](int64_t i, V v)
+               FASTREG_LAMBDA {
+                 if (i + kLanesOf<V> <= end) [[likely]]
+                   return out.store(i, v, kLanesOf<V>);
+                 if (i < end) out.store(i, v, end - i);
+               };
+  };
   if (a.interleaved) {
-    for_each_vector<V>(
-        0, pixels,
-        [=, r = reader(0), g = reader(1), b = reader(2)](int64_t i, int n) FASTREG_LAMBDA {
-          const auto put = [&](int part, V v) FASTREG_LAMBDA {
-            if (3 * n > part * W)
-              out.store(start + 3 * i + part * W, v, std::min(3 * n - part * W, W));
-          };
-          const Rgb<V> x{r(i), g(i), b(i)};
-          put(0, interleave<0>(x.r, x.g, x.b)), put(1, interleave<1>(x.r, x.g, x.b)),
-              put(2, interleave<2>(x.r, x.g, x.b));
-        });
+    using V = Vec<float>;
+    constexpr int W = kLanes<float>;
+    const auto red = reader(0, V{}), green = reader(1, V{}), blue = reader(2, V{});
+    const auto put = writer(V{});
+    for (int64_t i = 0, at = start; i < pixels; i += W, at += 3 * W) {
+      const V r = red(i), g = green(i), b = blue(i);
+      put(at, interleave<0>(r, g, b));
+      put(at + W, interleave<1>(r, g, b));
+      put(at + 2 * W, interleave<2>(r, g, b));
+    }
     return;
   }
   for (int64_t c = 0; c < a.channels; ++c) {
-    for_each_vector<V>(0, pixels, [=, x = reader(c)](int64_t i, int n) FASTREG_LAMBDA {
-      out.store(start + c * pixels + i, x(i), n);
-    });
+    for_each_pixel(pixels,
+                   [at = start + c * pixels, x = reader(c, Lanes<float>{}),
+                    put = writer(Lanes<float>{})](int64_t i) FASTREG_LAMBDA { put(at + i, x(i)); });
   }
 }
 
 }  // namespace
 
 void augment(const Augment& a, Context&) {
-  const int64_t grain = std::max<int64_t>(kGrain / (a.channels * a.height * a.width), 1);
-  parallel_for(a.count, grain, [&](int64_t begin, int64_t end) {
+  const int64_t size = a.channels * a.height * a.width;
+  parallel_for(a.count, std::max<int64_t>(kGrain / size, 1), [&](int64_t begin, int64_t end) {
     Geometry geometry(a);
     Picture own(a);
     std::optional<Picture> partner, mixed;
@@ -169,7 +112,7 @@ void augment(const Augment& a, Context&) {
       const bool is_mixed = mixes(a.draws[image]);
       if (is_mixed) mix(a, a.draws[image], own, *partner, *mixed);
       Types::with(a.out.dtype, [&]<class T>(T) {
-        if constexpr (sizeof(T) < 8) normalize<T>(a, image, is_mixed ? *mixed : own);
+        if constexpr (sizeof(T) < 8) normalize<T>(a, image, is_mixed ? *mixed : own, end * size);
       });
       if (partner) std::swap(own, *partner);
     }

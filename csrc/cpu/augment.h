@@ -36,6 +36,14 @@ class Geometry {
   std::unique_ptr<Vec<float, 4>[]> pixels_;
 };
 
+// Calls f(i) for whole Lanes, so the last reaches into the picture's margin.
+template <class F>
+FASTREG_INLINE void for_each_pixel(int64_t pixels, F f) {
+  for (int64_t i = 0; i < pixels; i += kWidth<float>) f(i);
+}
+
+void adjust_colours(const Augment& a, const Draw& d, const Picture& picture);
+
 // Adds an image's Gaussian noise, and clips.
 void add_noise(const Augment& a, int64_t image, const Picture& picture);
 

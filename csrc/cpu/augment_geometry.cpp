@@ -38,52 +38,81 @@ FASTREG_INLINE V load_pixels(const T* batch, int64_t i, int64_t size) {
   }
 }
 
-template <class T, bool kInterleaved, bool kNearEnd>
-void crop(const Augment& a, int64_t image, const Picture& to) {
-  const Draw& draw = a.draws[image];
-  const int64_t width = a.width, plane = a.source_height * a.source_width;
-  const int64_t top = whole(draw.top, -a.height, a.source_height),
-                left = whole(draw.left, -width, a.source_width);
-  // The part of the crop that lies within the image.
-  const int64_t y0 = std::max<int64_t>(-top, 0), y1 = std::min(a.height, a.source_height - top);
-  const int64_t x0 = std::max<int64_t>(-left, 0), x1 = std::min(width, a.source_width - left);
-  if (y1 - y0 < a.height || x1 - x0 < width) {
-    for (int64_t c = 0; c < a.channels; ++c) std::fill_n(to[c], a.height * width, 0.f);
-  }
+// The part of a crop that lies within the image, as rows. A flipped one is written backwards, from
+// its last row on.
+struct Window {
+  int64_t rows, length;
+  int64_t from;   // the first row that is written, in a plane of the source
+  int64_t first;  // where the window starts in a plane of the picture
 
+  Window(const Augment& a, const Draw& draw) {
+    const int64_t top = whole(draw.top, -a.height, a.source_height);
+    const int64_t left = whole(draw.left, -a.width, a.source_width);
+    const int64_t y0 = std::max<int64_t>(-top, 0), y1 = std::min(a.height, a.source_height - top);
+    const int64_t x0 = std::max<int64_t>(-left, 0), x1 = std::min(a.width, a.source_width - left);
+    const bool flip = draw.flip != 0;
+    rows = y1 - y0, length = x1 - x0;
+    from = ((flip ? y1 - 1 : y0) + top) * a.source_width + left + x0;
+    first = y0 * a.width + (flip ? a.width - x1 : x0);
+    if (!flip && length == a.width && length == a.source_width) length *= std::exchange(rows, 1);
+  }
+};
+
+template <class T, bool kInterleaved, bool kNearEnd, bool kFlip>
+void crop(const Augment& a, int64_t image, const Picture& to) {
+  const Window w(a, a.draws[image]);
+  const int64_t width = a.width, pixels = a.height * width;
+  if (w.rows <= 0 || w.length <= 0) {
+    for (int64_t c = 0; c < a.channels; ++c) std::fill_n(to[c], pixels, 0.f);
+    return;
+  }
+  const int64_t plane = a.source_height * a.source_width, source_width = a.source_width;
   const T* const source = static_cast<const T*>(a.images.data) + image * a.channels * plane;
   const int64_t left_in_batch = (a.count - image) * a.channels * plane;
-  if (x1 <= x0) return;
-  const bool flip = draw.flip != 0;
-  const int64_t source_width = a.source_width, direction = flip ? -1 : 1,
-                last = x0 + (x1 - x0 - 1) / W * W;
-  const Flags<V> last_lanes = lane_numbers<Flags<V>>() < static_cast<int32_t>(x1 - last);
-  constexpr int kStep = kInterleaved ? 3 : 1;
+  const int64_t end = w.first + (w.rows - 1) * width + w.length, last = (w.length - 1) / W * W;
+  const Flags<V> last_lanes = lane_numbers<Flags<V>>() < static_cast<int32_t>(w.length - last);
+  constexpr int kStep = kInterleaved ? 3 : 1, kDirection = kFlip ? -1 : 1;
+
   for (int64_t c = 0; c < a.channels; c += kStep) {
     float* const planes[3] = {to[c], to[c + kStep / 2], to[c + kStep - 1]};
-    // A row's last vector spills zeros into padding, or into the row that is written next.
-    for (int64_t rows = y1 - y0, y = flip ? y1 - 1 : y0; rows > 0; --rows, y += direction) {
-      int64_t from = c * plane + ((y + top) * source_width + left + x0) * kStep;
-      int64_t at = y * width + (flip ? width - x0 - W : x0);
-      const auto copy = [&](bool is_last) FASTREG_LAMBDA {
-        const auto part = [&](int j) FASTREG_LAMBDA {
-          return load_pixels<kNearEnd>(source, from + j * W, left_in_batch);
-        };
-        const auto put = [&](int channel, V v) FASTREG_LAMBDA {
-          if (is_last) v = last_lanes ? v : V{};
-          store(planes[channel] + at, flip ? pick<W - 1, -1>(v, v) : v);
-        };
-        if constexpr (kInterleaved) {
-          const auto [r, g, b] = deinterleave(part(0), part(1), part(2));
-          put(0, r), put(1, g), put(2, b);
-        } else {
-          put(0, part(0));
-        }
+    for (int k = 0; k < kStep; ++k) {
+      std::fill(planes[k], planes[k] + w.first, 0.f);
+      std::fill(planes[k] + end, planes[k] + pixels, 0.f);
+    }
+    int64_t from = c * plane + w.from * kStep, at = kFlip ? end - W : w.first;
+    const auto put = [&](int channel, int64_t x, V v) FASTREG_LAMBDA {
+      store(planes[channel] + at + kDirection * x, kFlip ? pick<W - 1, -1>(v, v) : v);
+    };
+    const auto copy = [&](int64_t x, bool is_last) FASTREG_LAMBDA {
+      const auto part = [&](int j) FASTREG_LAMBDA {
+        return load_pixels<kNearEnd>(source, from + x * kStep + j * W, left_in_batch);
       };
-      for (int64_t x = x0; x < last; x += W, from += kStep * W, at += direction * W) copy(false);
-      copy(true);
+      const auto cut = [&](V v) FASTREG_LAMBDA { return is_last ? where(last_lanes, v, V{}) : v; };
+      if constexpr (kInterleaved) {
+        const auto [r, g, b] = deinterleave(part(0), part(1), part(2));
+        put(0, x, cut(r)), put(1, x, cut(g)), put(2, x, cut(b));
+      } else {
+        put(0, x, cut(part(0)));
+      }
+    };
+    // A row's last vector spills zeros into padding, or into the row that is written next.
+    for (int64_t rows = w.rows; true;
+         from += kDirection * source_width * kStep, at += kDirection * width) {
+      for (int64_t x = 0; x < last; x += W) copy(x, false);
+      copy(last, true);
+      if (--rows == 0) break;
+      for (int64_t x = last + W; x < width; x += W) {
+        put(0, x, V{});
+        if (kInterleaved) put(1, x, V{}), put(2, x, V{});
+      }
     }
   }
+}
+
+template <class T, bool kInterleaved, bool kNearEnd>
+void crop(const Augment& a, int64_t image, const Picture& to) {
+  if (a.draws[image].flip != 0) return crop<T, kInterleaved, kNearEnd, true>(a, image, to);
+  crop<T, kInterleaved, kNearEnd, false>(a, image, to);
 }
 
 template <class T>
