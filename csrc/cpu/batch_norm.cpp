@@ -35,12 +35,11 @@ void normalize_rows(const BatchNorm& a, const Group& group, const Table<A>& tabl
   A *const mean = table[kMean], *const scale = table[kScale], *const shift = table[kShift];
   read(a.weight, group.first, group.channels, scale, A(1));
   read(a.bias, group.first, group.channels, shift, A(0));
-#pragma omp simd
-  for (int64_t c = 0; c < group.channels; ++c) {
+  for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
     mean[c] = saved.mean_high[c];
     shift[c] = saved.get(c).shift(scale[c], shift[c]);
     scale[c] = saved.get(c).scale(scale[c]);
-  }
+  });
   table.spread(kMean, kShift + 1);
 }
 
@@ -68,10 +67,9 @@ void update_running(Array running, const Group& group, const double* batch, doub
     const Scratch<Arithmetic<T>> memory(1, group.channels);
     Arithmetic<T>* const values = memory[0];
     read(running, group.first, group.channels, values);
-#pragma omp simd
-    for (int64_t c = 0; c < group.channels; ++c) {
+    for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
       values[c] = moving_average(values[c], batch[c], momentum);
-    }
+    });
     write(running, group.first, group.channels, values);
   });
 }
@@ -102,15 +100,13 @@ void batch_statistics(const BatchNormForward& a, const Group& group, const Table
     table.spread(kMean, kMean + 1);
     const Scratch<double> sums = sum_channels<1, 2>(group, table, body);
     double *const first = sums[0], *const second = sums[1];
-    int64_t poor = 0;
-#pragma omp simd reduction(+ : poor)
-    for (int64_t c = 0; c < group.channels; ++c) {
+    const int64_t poor = count_scalars(group.channels, [=](int64_t c) FASTREG_LAMBDA {
       const Moments m = Moments::around(saved.mean_high[c], first[c] * share, second[c] * share);
-      poor += m.pivot_was_poor();
       saved.set(c, Statistics<A>::of(m, eps));
       first[c] = m.mean();
       second[c] = m.variance * unbiased;
-    }
+      return m.pivot_was_poor();
+    });
     if (poor && !retried) continue;
     share_sums(a, group, sums);
     update_running(a.running_mean, group, first, momentum);
@@ -142,10 +138,9 @@ void running_statistics(const BatchNormForward& a, const Group& group) {
   const double eps = a.eps;
   read(a.running_mean, group.first, group.channels, mean);
   read(a.running_var, group.first, group.channels, variance);
-#pragma omp simd
-  for (int64_t c = 0; c < group.channels; ++c) {
+  for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
     saved.set(c, Statistics<A>::of({mean[c], 0, variance[c]}, eps));
-  }
+  });
 }
 
 // The common epilogues have loops of their own, with the tests for everything else compiled out.
@@ -216,7 +211,7 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
   using A = Arithmetic<T>;
   const auto* x = static_cast<const T*>(a.x.data);
   const int64_t near = group.near(sizeof(T)), far = a.training ? group.far(sizeof(T)) : near;
-  const Output<T> y(a.y, a.numel, near);
+  const Output<T> y(a.y, a.numel, a.training ? Stream::Training : Stream::Inference, near);
   const Table<A> table(group, 3);
   if (a.pool.all) {
     pooled_statistics<A>(a, group, momentum);
@@ -250,12 +245,11 @@ void gradient_rows(const BatchNormBackward& a, const Group& group, const double*
   A *const slope = table[kSlope], *const offset = table[kOffset];
 
   read(a.weight, group.first, group.channels, weight, A(1));
-#pragma omp simd
-  for (int64_t c = 0; c < group.channels; ++c) {
+  for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
     const Statistics<A> s = saved.get(c);
     const auto g = ChannelGradient<A>::of(s, s.scale(weight[c]), sum_g[c], sum_gd[c], share);
     weight[c] = g.weight, bias[c] = g.bias, slope[c] = g.slope, offset[c] = g.offset;
-  }
+  });
   write(a.grad_weight, group.first, group.channels, weight);
   write(a.grad_bias, group.first, group.channels, bias);
   table.spread(kSlope, kOffset + 1);
@@ -267,8 +261,9 @@ void input_gradient(const BatchNormBackward& a, const Group& group, const Table<
   using V = Lanes<A>;
   const auto *x = static_cast<const T*>(a.x.data), *grad_y = static_cast<const T*>(from.data);
   const int64_t near = group.near(sizeof(T)), far = group.far(sizeof(T));
-  const Output<T> grad_x(a.grad_x, a.numel, near, from.data == a.grad_x.data);
-  const Output<T> grad_residual(to_residual, a.numel, near);
+  const Output<T> grad_x(a.grad_x, a.numel,
+                         from.data == a.grad_x.data ? Stream::InPlace : Stream::Training, near);
+  const Output<T> grad_residual(to_residual, a.numel, Stream::Training, near);
   // In eval mode an element's gradient depends on no other, not even on a NaN.
   const auto body = [=, centres = a.training ? ~0u : 0](
                         int64_t i, int n, const Coefficients<A, 5>& k) mutable FASTREG_LAMBDA {
@@ -303,8 +298,9 @@ void backward(const BatchNormBackward& a, const Group& group) {
           const double* const row = a.pool.all + group.first;
           gradient_rows(a, group, row + a.channels.size, row + 2 * a.channels.size, *row, table);
         } else if (a.needs_sums()) {
-          const Output<T> left(leaves ? a.grad_x : Array{}, a.numel, near, true);
-          const Output<T> grad_residual(leaves ? a.grad_residual : Array{}, a.numel, near);
+          const Output<T> left(leaves ? a.grad_x : Array{}, a.numel, Stream::InPlace, near);
+          const Output<T> grad_residual(leaves ? a.grad_residual : Array{}, a.numel,
+                                        Stream::Training, near);
           const auto body = [=](int64_t i, int n,
                                 const Coefficients<A, 3>& k) mutable FASTREG_LAMBDA {
             prefetch(x, i + near), prefetch(grad_y, i + near);

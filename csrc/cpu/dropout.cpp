@@ -61,9 +61,8 @@ void drop_samples(int64_t numel, const From* from, const To* residual, Output<To
   using A = Arithmetic<From>;
   const Group group = Plan::whole(numel, path.samples);
   const Table<A> table(group, 1);
-  A* const factors = table[0];
-#pragma omp simd
-  for (int64_t n = 0; n < path.samples.size; ++n) factors[n] = path.factor(n);
+  for_each_scalar(path.samples.size, [=, factors = table[0]](int64_t n)
+                                         FASTREG_LAMBDA { factors[n] = path.factor(n); });
   table.spread(0, 1);
   const auto body = [=](int64_t i, int n, const Coefficients<A, 1>& k) FASTREG_LAMBDA {
     const Lanes<A> v = read_ahead(from, i, n) * k[0];
@@ -89,7 +88,9 @@ void forward(const DropoutForward& a) {
   using A = Arithmetic<X>;
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* residual = static_cast<const Y*>(a.residual.data);
-  const Output<Y> y(a.y, a.numel, kLeadBytes / sizeof(Y), a.y.data == a.x.data);
+  const bool drops = a.mask.bits || a.path.uniform;
+  const Stream apart = drops ? Stream::Training : Stream::Inference;
+  const Output<Y> y(a.y, a.numel, a.y.data == x ? Stream::InPlace : apart);
   if (!a.bias && !a.activation.kind) return drop_all(a.numel, x, residual, y, a.mask, a.path);
 
   const SpreadPath spread(a.path);
@@ -110,7 +111,7 @@ void forward(const DropoutForward& a) {
     });
   };
   with_activation<Lanes<A>>(a.activation, [&](auto activation) {
-    if (a.mask.bits || a.path.uniform) return run(activation, std::true_type{});
+    if (drops) return run(activation, std::true_type{});
     run(activation, std::false_type{});  // inference, where the tests would halve the speed
   });
 }
@@ -120,7 +121,8 @@ void backward(const DropoutBackward& a) {
   using A = Arithmetic<X>;
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* grad_y = static_cast<const Y*>(a.grad_y.data);
-  const Output<X> grad_x(a.grad_x, a.numel, kLeadBytes / sizeof(X), a.grad_x.data == grad_y);
+  const Output<X> grad_x(a.grad_x, a.numel,
+                         a.grad_x.data == grad_y ? Stream::InPlace : Stream::Training);
   if (!a.grad_bias && !a.activation.kind) {
     return drop_all<Y, X>(a.numel, grad_y, nullptr, grad_x, a.mask, a.path);
   }

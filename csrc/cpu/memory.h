@@ -110,20 +110,25 @@ FASTREG_INLINE Wide<T> read_ahead(const T* array, int64_t i, int n) {
   return load(array + i, n);
 }
 
-// An output array. A large one is written past the caches: that saves reading each line before it
-// is overwritten, and keeps the inputs cached for a second pass.
+// The size in bytes from which an output is written past the caches. That saves reading each line
+// before it is overwritten, and keeps the inputs cached for a second pass.
+enum class Stream : int64_t {
+  Training = 8 << 20,
+  Inference = 32 << 20,  // with nothing else to keep, more stays in cache for the next layer
+  InPlace = INT64_MAX,
+};
+
 template <class T, class V = Wide<T>>
 class Output {
   using Format = detail::Format<T, V>;
-  static constexpr int64_t kStreamBytes = 8 << 20;
 
  public:
-  Output(Array array, int64_t numel, int64_t ahead = kLeadBytes / sizeof(T), bool in_place = false)
+  Output(Array array, int64_t numel, Stream from = Stream::Training,
+         int64_t ahead = kLeadBytes / sizeof(T))
       : data_(static_cast<T*>(array.data)),
         ahead_(ahead),
-        misfit_(numel * int64_t{sizeof(T)} >= kStreamBytes && !in_place
-                    ? sizeof(typename Format::Stored) - 1
-                    : -1) {}
+        misfit_(numel * int64_t{sizeof(T)} >= int64_t(from) ? sizeof(typename Format::Stored) - 1
+                                                            : -1) {}
 
   explicit operator bool() const { return data_ != nullptr; }
 
@@ -157,6 +162,23 @@ FASTREG_INLINE void for_each_vector(int64_t begin, int64_t end, F f) {
   constexpr int W = kLanesOf<V>;
   for (; begin + W <= end; begin += W) f(begin, W);
   if (begin < end) f(begin, static_cast<int>(end - begin));
+}
+
+// Calls f(i) for each i below `count`, in a loop that the compiler vectorises. It would not, were
+// the locals of f declared in the loop itself.
+template <class F>
+FASTREG_INLINE void for_each_scalar(int64_t count, F f) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) f(i);
+}
+
+// The same, and how many of the calls return true.
+template <class F>
+FASTREG_INLINE int64_t count_scalars(int64_t count, F f) {
+  int64_t found = 0;
+#pragma omp simd reduction(+ : found)
+  for (int64_t i = 0; i < count; ++i) found += f(i);
+  return found;
 }
 
 // Copies between arrays of any two dtypes. For per-channel values, which are few.

@@ -101,16 +101,13 @@ void step_rows(const SgdTensor& t, const Update update, int64_t begin, int64_t l
         return Terms<A, 1>{w * w};
       });
   const double *const squares = sums[0], limit = t.options->max_norm;
-  int64_t over = 0;
-#pragma omp simd reduction(+ : over)
-  for (int64_t r = 0; r < rows; ++r) over += squares[r] > limit * limit;
-  if (!over) return;
+  const auto over = [=](int64_t r) FASTREG_LAMBDA { return squares[r] > limit * limit; };
+  if (!count_scalars(rows, over)) return;
 
-  A* const factor = factors[0];
-#pragma omp simd
-  for (int64_t r = 0; r < rows; ++r) {
-    factor[r] = squares[r] > limit * limit ? max_norm_factor(std::sqrt(squares[r]), limit) : 1;
-  }
+  for_each_scalar(rows, [=, factor = factors[0]](int64_t r) FASTREG_LAMBDA {
+    const double smaller = max_norm_factor(std::sqrt(squares[r]), limit);
+    factor[r] = over(r) ? smaller : 1;
+  });
   factors.spread(0, 1);
   limit_rows<T>(group, factors, Weights<T>(t, begin));
 }

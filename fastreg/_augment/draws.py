@@ -105,6 +105,26 @@ def centred(
     return AugmentParams(_rows(constant(tuple(row), device), count), key)
 
 
+def _erase(s: Settings, u: Tensor, size: tuple[int, ...], boxes: Tensor) -> None:
+    """Takes each image's first attempt that fits. Heights and widths are two rows."""
+    low, span, sign, limit = _erase_constants(size, u.device)
+    area, log_ratio, rest = torch.addcmul(low, u, span).unbind()
+    sides = (log_ratio * sign).exp_().mul_(area).sqrt_().round_()
+    low_enough, narrow_enough = (sides < limit).unbind()
+    found, first = (low_enough & narrow_enough).max(1, keepdim=True)
+    chance, shares = rest.T[:3].unsqueeze(2).split_with_sizes((1, 2))
+    sides = sides.gather(2, first.expand(2, -1, -1)).where(found & (chance < s.erase), 0)
+    corner = (limit - sides).add_(1).mul_(shares).floor_()
+    boxes.copy_(torch.cat([corner, corner + sides]).squeeze(2).T)
+
+
+@lru_cache(maxsize=256)
+def _erase_constants(size: tuple[int, ...], device: torch.device) -> tuple[Tensor, ...]:
+    ranges = [[share * math.prod(size) for share in _ERASED_AREA], _ERASED_LOG_RATIO, (0, 1)]
+    rows = tuple(low for low, _ in ranges), tuple(high - low for low, high in ranges), (1, -1), size
+    return tuple(constant(row, device).view(-1, 1, 1) for row in rows)
+
+
 def draw(s: Settings, count: int, height: int, width: int, device: torch.device) -> AugmentParams:
     def uniform(*shape: int) -> Tensor:
         return torch.rand(*shape, dtype=torch.float32, device=device)
@@ -121,15 +141,7 @@ def draw(s: Settings, count: int, height: int, width: int, device: torch.device)
 
     size = constant(s.output_size(height, width), device)
     if s.erase:
-        u = uniform(3, count, _ERASE_ATTEMPTS)
-        area = size.prod() * (_ERASED_AREA[0] + (_ERASED_AREA[1] - _ERASED_AREA[0]) * u[0])
-        ratio = (_ERASED_LOG_RATIO[0] + (_ERASED_LOG_RATIO[1] - _ERASED_LOG_RATIO[0]) * u[1]).exp()
-        sides = torch.stack([area * ratio, area / ratio], 2).sqrt().round()
-        found, first = (sides < size).all(2).max(1)
-        sides = sides.take_along_dim(first[:, None, None], 1).squeeze(1)
-        sides *= (found & (u[2, :, 0] < s.erase))[:, None]
-        corner = (u[2, :, 1:3] * (size - sides + 1)).floor()
-        params.erase.copy_(torch.cat([corner, corner + sides], 1))
+        _erase(s, uniform(3, count, _ERASE_ATTEMPTS), s.output_size(height, width), params.erase)
     if s.cutout:
         corner = (uniform(count, 2) * size).floor() - s.cutout // 2
         params.cutout.copy_(torch.cat([corner, corner + s.cutout], 1))
