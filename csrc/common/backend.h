@@ -134,7 +134,7 @@ struct BatchNormForward : BatchNorm {
   bool cumulative;   // the momentum is 1 / batches, after the increment
   double momentum;
   double eps;
-  Array y;
+  Array y;  // in evaluation, may be x itself
 };
 
 struct BatchNormBackward : BatchNorm {

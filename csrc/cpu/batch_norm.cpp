@@ -211,7 +211,8 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
   using A = Arithmetic<T>;
   const auto* x = static_cast<const T*>(a.x.data);
   const int64_t near = group.near(sizeof(T)), far = a.training ? group.far(sizeof(T)) : near;
-  const Output<T> y(a.y, a.numel, a.training ? Stream::Training : Stream::Inference, near);
+  const Stream apart = a.training ? Stream::Training : Stream::Inference;
+  const Output<T> y(a.y, a.numel, a.y.data == x ? Stream::InPlace : apart, near);
   const Table<A> table(group, 3);
   if (a.pool.all) {
     pooled_statistics<A>(a, group, momentum);

@@ -51,8 +51,9 @@ struct Inputs {
   Held x, weight, bias, residual, path;
 
   Inputs(const Layout& layout, at::ScalarType type, const Tensor& x, const MaybeTensor& weight,
-         const MaybeTensor& bias, const MaybeTensor& residual, const MaybeTensor& path)
-      : x(layout.arrange(x, type)),
+         const MaybeTensor& bias, const MaybeTensor& residual, const MaybeTensor& path,
+         const Tensor& spare = {})
+      : x(layout.arrange(x, type, spare)),
         weight(contiguous(weight)),
         bias(contiguous(bias)),
         residual(layout.arrange(residual, type)),
@@ -137,7 +138,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(
 
   const bool updates = training && has(mean);
   if (updates) at::assert_no_internal_overlap(*mean), at::assert_no_internal_overlap(*variance);
-  const Inputs inputs(layout, type, x, weight, bias, residual, path);
+  const Inputs inputs(layout, type, x, weight, bias, residual, path, *only_if(!training, y));
   const Held dense_mean = contiguous(mean), dense_variance = contiguous(variance),
              dense_key = contiguous(key), rows = contiguous(pooled);
   Launcher(x.device())

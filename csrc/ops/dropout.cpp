@@ -115,7 +115,7 @@ struct Backward {
   static constexpr size_t kInputs = 3, kSaved = 4;
 
   static void attach(const Tensor& y, const Tensor& x, const MaybeTensor& bias,
-                     const MaybeTensor& residual, const Tensor& mask, const MaybeTensor& path,
+                     const MaybeTensor& residual, TensorRef mask, const MaybeTensor& path,
                      const Epilogue& e) {
     const Activation activation = e.parsed_activation();
     const bool recomputes = activation.kind && !activation.is_gate();
@@ -211,7 +211,7 @@ std::tuple<Tensor, Tensor> dropout_with_mask(const Tensor& x, at::IntArrayRef di
 }
 
 // Dropout is its own adjoint, so its backward kernel applies a mask that exists.
-Tensor apply_mask(const Tensor& x, const Tensor& mask, at::IntArrayRef dim_order, double p) {
+Tensor apply_mask(const Tensor& x, const MaybeTensor& mask, at::IntArrayRef dim_order, double p) {
   using namespace dropout_op;
   const Epilogue e = mask_only(dim_order, p);
   const MaybeTensor none;
@@ -229,7 +229,7 @@ TORCH_LIBRARY_FRAGMENT(fastreg, m) {
       "dropout_with_mask(Tensor x, int[] dim_order, float p, Generator? generator) -> "
       "(Tensor, Tensor)",
       &dropout_with_mask, {at::Tag::nondeterministic_seeded});
-  m.def("apply_mask(Tensor x, Tensor mask, int[] dim_order, float p) -> Tensor", &apply_mask);
+  m.def("apply_mask(Tensor x, Tensor? mask, int[] dim_order, float p) -> Tensor", &apply_mask);
   define_kernel(m, "_dropout_forward",
                 "(Tensor x, Tensor? bias, Tensor? residual, Tensor? key, Tensor? "
                 "path, bool for_backward, " FASTREG_EPILOGUE_SCHEMA ") -> (Tensor, Tensor)",

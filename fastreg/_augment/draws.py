@@ -105,6 +105,7 @@ def centred(
     return AugmentParams(_rows(constant(tuple(row), device), count), key)
 
 
+@torch.inference_mode()  # in which small ops are quicker
 def _erase(s: Settings, u: Tensor, size: tuple[int, ...], boxes: Tensor) -> None:
     """Takes each image's first attempt that fits. Heights and widths are two rows."""
     low, span, sign, limit = _erase_constants(size, u.device)
