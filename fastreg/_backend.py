@@ -78,7 +78,7 @@ def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
     if forward_ad._current_level >= 0:
         return None
     # The tests below take longer than a small kernel.
-    if not is_dynamo_compiling() and extension and extension.is_routine(x, *others):
+    if not is_dynamo_compiling() and extension and extension.is_routine(x, others):
         return extension
     if type(x) not in _PLAIN:
         return None

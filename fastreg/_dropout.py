@@ -14,7 +14,7 @@ from fastreg._arguments import (
     dropout_options,
     probability,
 )
-from fastreg._mask import Mask, check_mask
+from fastreg._mask import Mask
 from fastreg.reference import _dropout as reference
 
 _Result = TypeVar("_Result")
@@ -82,10 +82,9 @@ def dropout_with_mask(
 def apply_mask(x: Tensor, mask: Mask) -> Tensor:
     """Drop and scale `x` as the dropout that made `mask` did. `x` may have any layout."""
     kernels = _backend.kernels_for(x)
-    if kernels is None:
+    if kernels is None or not isinstance(mask, Mask):
         return _otherwise(apply_mask, x)(x, mask)
-    check_mask(x, mask)
-    y: Tensor = kernels.apply_mask(x, mask.bits, mask.dim_order, mask.p)
+    y: Tensor = kernels.apply_mask(x, mask.bits, mask.shape, mask.dim_order, mask.p)
     return y
 
 

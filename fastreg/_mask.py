@@ -47,16 +47,6 @@ def _bit_weights(device: torch.device) -> Tensor:
     return 1 << torch.arange(8, dtype=torch.uint8, device=device)
 
 
-def check_mask(x: Tensor, mask: Mask) -> None:
-    if not isinstance(mask, Mask):
-        raise TypeError(f"fastreg.apply_mask: mask must be a fastreg.Mask, got {type(mask)}")
-    if x.shape != mask.shape and x.shape != tuple(mask.shape):
-        raise RuntimeError(
-            f"fastreg.apply_mask: input must have the mask's shape {tuple(mask.shape)}, "
-            f"got {tuple(x.shape)}"
-        )
-
-
 _pytree.register_pytree_node(
     Mask,
     lambda mask: ([mask.bits], (tuple(mask.shape), tuple(mask.dim_order), mask.p)),

@@ -31,7 +31,16 @@ ACTIVATIONS = [
 ]
 all_activations = pytest.mark.parametrize("activation", [a[0] for a in ACTIVATIONS], ids=str)
 
-FORMS = ["contiguous", "channels_last", "reversed", "rolled", "gapped", "misaligned", "expanded"]
+FORMS = [
+    "contiguous",
+    "channels_last",
+    "reversed",
+    "rolled",
+    "gapped",
+    "sliced",
+    "misaligned",
+    "expanded",
+]
 forms = st.sampled_from(FORMS)
 
 
@@ -46,6 +55,8 @@ def in_form(x, form):
         return x[:1].expand(x.shape)
     if form == "gapped":
         return x.new_empty(*x.shape, 2)[..., 0].copy_(x)
+    if form == "sliced":
+        return x.new_full((*x.shape[:-1], x.size(-1) + 3), 99)[..., 1:-2].copy_(x)
     order = {
         "channels_last": [0, *dims[2:], *dims[1:2]],
         "reversed": dims[::-1],
@@ -65,6 +76,18 @@ def exact(x):
 def gradients(y, inputs, grad):
     found = iter(torch.autograd.grad(y, [t for t in inputs if t is not None], grad))
     return [None if t is None else next(found) for t in inputs]
+
+
+class Forgets(torch.autograd.Function):
+    """A copy that passes no gradient back, not even zeros."""
+
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(*_):
+        return None
 
 
 def away_from(kinks, z):

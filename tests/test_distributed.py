@@ -12,6 +12,7 @@ import pytest
 import torch
 from replay import Replay
 from support import (
+    Forgets,
     all_dtypes,
     assert_close,
     batch_norm_definition,
@@ -166,6 +167,20 @@ def check_communication(rank):
 
 def test_one_collective_each_way_and_no_host_read(on_both):
     on_both(check_communication)
+
+
+def check_a_missing_gradient(rank):
+    whole, grad = leaf(torch.randn(6, 3).double()), torch.randn(6, 3).double()
+    grad[3:] = 0
+    (expected,) = torch.autograd.grad(F.batch_norm(whole, None, None, training=True), whole, grad)
+    x = leaf(own(rank, whole, 3))
+    y = SyncBatchNorm(3).double()(x)
+    (Forgets.apply(y) if rank else y).backward(grad[:3])
+    torch.testing.assert_close(x.grad, own(rank, expected, 3))
+
+
+def test_a_rank_with_no_gradient_still_takes_part(on_both):
+    on_both(check_a_missing_gradient)
 
 
 def check_corners(rank):

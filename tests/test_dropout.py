@@ -161,6 +161,16 @@ def test_every_16_bit_value_is_widened_and_rounded_as_torch_does(dtype):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_float32_gradient_is_rounded_as_torch_does(dtype):
+    """Every upper half, NaN's among them, over lower halves at and around a tie."""
+    lower = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    grad = (torch.arange(-(2**15), 2**15)[:, None] << 16 | lower).int().view(torch.float32)
+    x = leaf(torch.zeros_like(grad, dtype=dtype))
+    (found,) = torch.autograd.grad(fastreg.dropout(x, 0, residual=grad), x, grad)
+    torch.testing.assert_close(found, grad.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
 @all_activations
 def test_activations_over_a_wide_range(activation):
     function = next(f for name, f, _ in ACTIVATIONS if name is activation)
@@ -352,6 +362,22 @@ def test_a_bias_keeps_the_layout(shape):
     found, wanted = gradients(y, [x, bias], grad), gradients(expected, wide, grad.double())
     assert_close(found[0], wanted[0])
     assert_close(found[1], wanted[1], grad.abs().sum() / shape[-1])
+
+
+@pytest.mark.parametrize("shape", [(1, 9001), (3, 9000), (3, 9001)], ids=str)
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_a_bias_much_longer_than_the_batch(shape, activation):
+    x, bias, grad = leaf(torch.randn(shape)), leaf(torch.randn(shape[1])), torch.randn(shape)
+    y = fastreg.dropout(x, 0.5, bias=bias, activation=activation, generator=generator(1))
+    factors, wide = (
+        fastreg.dropout(torch.ones(shape), generator=generator(1)),
+        [exact(x), exact(bias)],
+    )
+    expected = getattr(torch.nn.functional, activation)(sum(wide)) * factors
+    assert_close(y, expected)
+    wanted = gradients(expected, wide, grad.double())
+    for found, right in zip(gradients(y, [x, bias], grad), wanted, strict=True):
+        assert_close(found, right)
 
 
 @pytest.mark.parametrize("form", ["contiguous", "reversed"])

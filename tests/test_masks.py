@@ -7,7 +7,7 @@ import pytest
 import torch
 from backends import triton_keys_in_memory
 from scipy import stats
-from support import all_dtypes, in_form
+from support import all_dtypes, assert_close, in_form
 
 import fastreg
 
@@ -79,6 +79,21 @@ def test_kernels_draw_the_oracles_bits(count, p, dtype, threads):
         threads(thread_count)
         x = in_form(torch.ones(count, dtype=dtype), form)
         assert torch.equal(kernel_bits(x, seed, stream, p), expected)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_augments_noise_is_box_muller_on_the_oracles_words():
+    images, augment = torch.full((3, 5, 37, 41), 0.5), fastreg.Augment(noise=0.0625)
+    params = augment.sample(images)
+    seed, stream = params.noise_key.tolist()
+    index, planes = np.arange(images[:, 0].numel(), dtype=np.uint64), []
+    for group in stream, stream + 1:
+        counter = (index * 0 + (group & WORD), index * 0 + (group >> 32), index, index * 0)
+        u = ((np.stack(philox(counter, (seed & WORD, seed >> 32))) >> 9) + 0.5) / 2**23
+        radius, angle = np.sqrt(-2 * np.log(u[::2])), 2 * np.pi * u[1::2]
+        planes += [radius[k] * f(angle[k]) for k in (0, 1) for f in (np.cos, np.sin)]
+    noise = torch.tensor(np.stack(planes[:5])).view(5, 3, 37, 41).transpose(0, 1)
+    assert_close(augment(images, params=params), 0.5 + 0.0625 * noise)
 
 
 def test_triton_reads_a_key_from_memory(interpreter):

@@ -32,7 +32,7 @@ def samples(dtype=torch.float32):
     return {
         "dropout": dropout | {"residual": other} | generator,
         "dropout_with_mask": {"x": x, "p": 0.3} | order | generator,
-        "apply_mask": {"x": x, "mask": mask, "p": 0.3} | order,
+        "apply_mask": {"x": x, "mask": mask, "shape": [4, 5, 5], "p": 0.3} | order,
         "batch_norm": norm
         | running
         | rates
@@ -160,3 +160,16 @@ def test_two_threads_take_part(threads, cpu_kernels):
             call()
         own = time.thread_time() - thread
         assert time.process_time() - process - own > 0.1 * own
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"eps": "small"}, "eps must be float, got str"),
+        ({"momentum": [0.1]}, "momentum must be .*float.*, got list"),
+        ({"generator": 3}, "generator must be .*Generator.*, got int"),
+    ],
+)
+def test_an_eager_call_names_an_argument_of_the_wrong_type(options, message, one_backend):
+    with pytest.raises(TypeError, match=f"fastreg.batch_norm: {message}"):
+        fastreg.batch_norm(torch.ones(2, 3), None, None, training=True, **options)

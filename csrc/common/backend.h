@@ -1,5 +1,6 @@
-// The contract between the ops and a back end. Every array is dense, all arrays of one call share
-// one dimension order, and everything has been checked and allocated. No call has zero elements.
+// The contract between the ops and a back end. Every array is dense unless it has Gaps, all arrays
+// of one call share one dimension order, and everything has been checked and allocated. No call has
+// zero elements.
 #pragma once
 
 #include <cstdint>
@@ -46,6 +47,13 @@ struct Axis {
   int64_t stride = 1;
 };
 
+// An array of dense rows that start `pitch` elements apart, such as a slice. Only a back end that
+// `reads_gaps` is given one.
+struct Gaps {
+  int64_t length = 0;  // of a row; zero if the whole array is dense
+  int64_t pitch = 0;
+};
+
 // One bit an element, least significant first, padded with zeros. A forward pass may touch the
 // whole of the last 32-bit word.
 //
@@ -83,6 +91,7 @@ struct DropoutForward {
   DropPath path;
   Array residual;  // of y's dtype
   Array y;         // of x's dtype, or float32 beside 16-bit x; may be x itself
+  Gaps gaps;       // of x
 };
 
 struct DropoutBackward {
@@ -96,6 +105,7 @@ struct DropoutBackward {
   DropPath path;
   Array grad_x;  // may be grad_y itself
   Array grad_bias;
+  Gaps gaps;  // of grad_y, and only with no activation and no grad_bias
 };
 
 // For a batch that is spread over ranks, each direction is two calls around a collective. A row is
@@ -196,6 +206,7 @@ struct Backend {
   void (*sgd_step)(const SgdStep&, Context&);
   void (*augment)(const Augment&, Context&);  // null if another back end has to do it
   bool (*capturing)(Context&);  // whether the stream is recording a graph; null on a CPU
+  bool reads_gaps = false;
 };
 
 }  // namespace fastreg

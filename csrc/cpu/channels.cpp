@@ -5,7 +5,6 @@
 namespace fastreg::cpu {
 namespace {
 
-constexpr int64_t kAlignment = 16;     // elements: the widest vector, and two bytes of mask
 constexpr int64_t kMinPlaneRun = 512;  // elements that make a jump in memory worth its miss
 constexpr int64_t kMinColumnRun = 256;
 constexpr int64_t kMaxRun = 1024;  // so that a few rows keep their tables in the first-level cache

@@ -11,6 +11,8 @@
 
 namespace fastreg::cpu {
 
+inline constexpr int64_t kAlignment = 16;  // elements: the widest Lanes, and two bytes of mask
+
 // `count` runs of `length` elements, `stride` apart.
 struct Tile {
   int64_t begin, length, count = 1, stride = 0;
@@ -47,7 +49,8 @@ struct Group {
     return {tile.begin + skip, std::min(part_length, tile.length - skip), tile.count, tile.stride};
   }
   int64_t phase(Tile t) const {
-    return t.begin == tile.begin ? 0 : (t.begin - tile.begin) % period;
+    return t.begin == tile.begin ? 0
+                                 : (t.begin - tile.begin) % (tile.count > 1 ? tile.stride : period);
   }
 };
 

@@ -1,4 +1,4 @@
-#include "cpu/channels.h"
+#include "cpu/gaps.h"
 #include "cpu/kernels.h"
 #include "cpu/mask.h"
 
@@ -23,22 +23,33 @@ Table<A> bias_table(const Group& group, Array bias) {
   return table;
 }
 
-// Calls f(piece) for all of `tile`, each time after the piece's bits are drawn.
-template <class F>
-void after_drawing(const Mask& mask, Tile tile, F f) {
-  if (!mask.draw) return f(tile);
-  if (tile.count > 1) {
-    for (int64_t run = 0, i = tile.begin; run < tile.count; ++run, i += tile.stride) {
-      draw_mask(mask, i, i + tile.length);
-    }
-    return f(tile);
-  }
-  for (int64_t done = 0; done < tile.length; done += kDrawLength) {
-    const Tile piece{tile.begin + done, std::min(kDrawLength, tile.length - done)};
-    draw_mask(mask, piece.begin, piece.begin + piece.length);
-    f(piece);
-  }
+// A load that may reach a store to `To` with no arithmetic between. Rounding would then take a
+// signalling NaN for infinity.
+template <class To, class From>
+FASTREG_INLINE Wide<From> read_for(const From* array, int64_t i, int n) {
+  const Wide<From> v = read_ahead(array, i, n);
+  return sizeof(To) < sizeof(From) ? where(v == v, v, splat<Wide<From>>(NAN)) : v;
 }
+
+// An input, which may have gaps.
+template <class T>
+struct Source {
+  const T* data;
+  Gaps gaps;
+
+  // Calls f(piece, from) as across_gaps does, each time after the piece's bits are drawn.
+  template <class F>
+  void for_each_piece(const Mask& mask, Tile tile, F f) const {
+    if (!mask.draw) return across_gaps(data, gaps, tile, f);
+    for (int64_t run = 0, begin = tile.begin; run < tile.count; ++run, begin += tile.stride) {
+      for (int64_t done = 0; done < tile.length; done += kDrawLength) {
+        const Tile piece{begin + done, std::min(kDrawLength, tile.length - done)};
+        draw_mask(mask, piece.begin, piece.begin + piece.length);
+        across_gaps(data, gaps, piece, f);
+      }
+    }
+  }
+};
 
 // Dropout with no bias and no activation, in either direction. kPlain: nothing but the mask.
 template <bool kPlain, class From, class To>
@@ -47,7 +58,7 @@ __attribute__((noinline)) void drop(const From* from, const To* residual, Output
   using A = Arithmetic<From>;
   const auto body = [=, lanes = MaskLanes<A>(mask), path = PathLanes<A>(samples)](
                         int64_t i, int n) mutable FASTREG_LAMBDA {
-    Lanes<A> v = read_ahead(from, i, n);
+    Lanes<A> v = read_for<To>(from, i, n);
     v = kPlain ? lanes.drop(i, n, v) : path.apply(i, lanes.backward(i, n, v));
     to.store(i, !kPlain && residual ? v + read_ahead(residual, i, n) : v, n);
   };
@@ -56,7 +67,7 @@ __attribute__((noinline)) void drop(const From* from, const To* residual, Output
 
 // Drop path alone. The samples are the channels of a walk, which is quick however short they are.
 template <class From, class To>
-void drop_samples(int64_t numel, const From* from, const To* residual, Output<To> to,
+void drop_samples(int64_t numel, Source<From> source, const To* residual, Output<To> to,
                   const DropPath path) {
   using A = Arithmetic<From>;
   const Group group = Plan::whole(numel, path.samples);
@@ -64,49 +75,59 @@ void drop_samples(int64_t numel, const From* from, const To* residual, Output<To
   for_each_scalar(path.samples.size, [=, factors = table[0]](int64_t n)
                                          FASTREG_LAMBDA { factors[n] = path.factor(n); });
   table.spread(0, 1);
-  const auto body = [=](int64_t i, int n, const Coefficients<A, 1>& k) FASTREG_LAMBDA {
-    const Lanes<A> v = read_ahead(from, i, n) * k[0];
-    to.store(i, residual ? v + read_ahead(residual, i, n) : v, n);
-  };
-  for_each_tile(group, [&](Tile tile) { map_tile<1>(group, tile, table, body); });
+  for_each_tile(group, [&](Tile tile) {
+    source.for_each_piece({}, tile, [&](Tile piece, const From* from) {
+      map_tile<1>(group, piece, table,
+                  [=](int64_t i, int n, const Coefficients<A, 1>& k) FASTREG_LAMBDA {
+                    const Lanes<A> v = read_ahead(from, i, n) * k[0];
+                    to.store(i, residual ? v + read_ahead(residual, i, n) : v, n);
+                  });
+    });
+  });
 }
 
 template <class From, class To>
-void drop_all(int64_t numel, const From* from, const To* residual, Output<To> to, const Mask& mask,
-              const DropPath& path) {
-  if (path.uniform && !mask.bits) return drop_samples(numel, from, residual, to, path);
+void drop_all(int64_t numel, Source<From> source, const To* residual, Output<To> to,
+              const Mask& mask, const DropPath& path) {
+  if (path.uniform && !mask.bits) return drop_samples(numel, source, residual, to, path);
   const SpreadPath spread(path);
   const auto loop =
       mask.p > 0 && !residual && !path.uniform ? drop<true, From, To> : drop<false, From, To>;
   for_each_tile(numel, [&](Tile tile) {
-    after_drawing(mask, tile, [&](Tile piece) { loop(from, residual, to, mask, spread, piece); });
+    source.for_each_piece(mask, tile, [&](Tile piece, const From* from) {
+      loop(from, residual, to, mask, spread, piece);
+    });
   });
 }
 
 template <class X, class Y>
 void forward(const DropoutForward& a) {
   using A = Arithmetic<X>;
-  const auto* x = static_cast<const X*>(a.x.data);
+  const Source<X> source{static_cast<const X*>(a.x.data), a.gaps};
   const auto* residual = static_cast<const Y*>(a.residual.data);
   const bool drops = a.mask.bits || a.path.uniform;
   const Stream apart = drops ? Stream::Training : Stream::Inference;
-  const Output<Y> y(a.y, a.numel, a.y.data == x ? Stream::InPlace : apart);
-  if (!a.bias && !a.activation.kind) return drop_all(a.numel, x, residual, y, a.mask, a.path);
+  const Output<Y> y(a.y, a.numel, a.y.data == a.x.data ? Stream::InPlace : apart);
+  if (!a.bias && !a.activation.kind) return drop_all(a.numel, source, residual, y, a.mask, a.path);
 
   const SpreadPath spread(a.path);
   const auto run = [&]<bool kDrops>(auto activation, std::bool_constant<kDrops>) {
-    const auto body = [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(spread)](
-                          int64_t i, int n, const Coefficients<A, 1>& k) mutable FASTREG_LAMBDA {
-      Lanes<A> v = read_ahead(x, i, n) + k[0];
-      v = kDrops ? path.apply(i, mask.forward(i, n, activation, v)) : activation.value(v);
-      if (residual) [[unlikely]]  // keeps the loop without one free of a jump
-        v += read_ahead(residual, i, n);
-      y.store(i, v, n);
+    const auto body_for = [&](const X* x) {
+      return [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(spread)](
+                 int64_t i, int n, const Coefficients<A, 1>& k) mutable FASTREG_LAMBDA {
+        Lanes<A> v = read_ahead(x, i, n) + k[0];
+        v = kDrops ? path.apply(i, mask.forward(i, n, activation, v)) : activation.value(v);
+        if (residual) [[unlikely]]  // keeps the loop without one free of a jump
+          v += read_ahead(residual, i, n);
+        y.store(i, v, n);
+      };
     };
     plan(a.numel, a.bias_axis, a.mask, a.path).for_each_group([&](const Group& group) {
       const Table<A> bias = bias_table<A>(group, a.bias);
       for_each_tile(group, [&](Tile tile) {
-        after_drawing(a.mask, tile, [&](Tile piece) { map_tile<1>(group, piece, bias, body); });
+        source.for_each_piece(a.mask, tile, [&](Tile piece, const X* x) {
+          map_tile<1>(group, piece, bias, body_for(x));
+        });
       });
     });
   };
@@ -124,14 +145,14 @@ void backward(const DropoutBackward& a) {
   const Output<X> grad_x(a.grad_x, a.numel,
                          a.grad_x.data == grad_y ? Stream::InPlace : Stream::Training);
   if (!a.grad_bias && !a.activation.kind) {
-    return drop_all<Y, X>(a.numel, grad_y, nullptr, grad_x, a.mask, a.path);
+    return drop_all<Y, X>(a.numel, {grad_y, a.gaps}, nullptr, grad_x, a.mask, a.path);
   }
 
   const SpreadPath spread(a.path);
   with_activation<Lanes<A>>(a.activation, [&](auto activation) {
     const auto body = [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(spread)](
                           int64_t i, int n, const Coefficients<A, 1>& k) mutable FASTREG_LAMBDA {
-      Lanes<A> g = mask.backward(i, n, path.apply(i, read_ahead(grad_y, i, n)));
+      Lanes<A> g = mask.backward(i, n, path.apply(i, read_for<X>(grad_y, i, n)));
       if constexpr (!std::is_same_v<decltype(activation), Identity<Lanes<A>>>) {
         g = activation.gradient(read_ahead(x, i, n) + k[0], g);
       }

@@ -3,5 +3,5 @@
 using namespace fastreg::cpu;
 
 const fastreg::Backend fastreg_backend{
-    dropout_forward, dropout_backward, batch_norm_forward, batch_norm_backward, sgd_step,
-    augment,         nullptr};
+    dropout_forward, dropout_backward, batch_norm_forward,    batch_norm_backward,
+    sgd_step,        augment,          /*capturing=*/nullptr, /*reads_gaps=*/true};

@@ -43,6 +43,7 @@ class Launcher final : Context {
     (backend_->*kernel)(arguments, *this);
   }
 
+  bool reads_gaps() const { return backend_->reads_gaps; }
   bool capturing() { return backend_->capturing && backend_->capturing(*this); }
 
  private:

@@ -37,21 +37,25 @@ std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
   const Tensor bits = Epilogue::empty_mask(x, e.p > 0 || gate);
   if (x.is_meta() || x.numel() == 0) return {y, bits};
 
-  const Held dense_x = layout.arrange(x, kernel_input_type(x.scalar_type(), type), y);
+  Launcher launcher(x.device());
+  const at::ScalarType x_type = kernel_input_type(x.scalar_type(), type);
+  const Gaps gaps = launcher.reads_gaps() && x_type == x.scalar_type() ? layout.gaps(x) : Gaps{};
+  const Held dense_x = gaps.length ? Held::borrowed(x) : layout.arrange(x, x_type, y);
   const Held dense_residual = layout.arrange(residual, type);
   const Held dense_bias = contiguous(bias), path = contiguous(draws.path),
              key = contiguous(draws.key);
   const Array y_array = output(y);  // first: a copy-on-write x moves when it is y too
-  Launcher(x.device())
-      .run(&Backend::dropout_forward, {.numel = x.numel(),
-                                       .x = input(*dense_x),
-                                       .bias = input(*dense_bias),
-                                       .bias_axis = has(bias) ? layout.axis(x.dim() - 1) : Axis{},
-                                       .activation = activation,
-                                       .mask = e.forward_mask(check, bits, *key, gate),
-                                       .path = e.drop_path(check, layout, *path),
-                                       .residual = input(*dense_residual),
-                                       .y = y_array});
+  launcher.run(&Backend::dropout_forward,
+               {.numel = x.numel(),
+                .x = input(*dense_x),
+                .bias = input(*dense_bias),
+                .bias_axis = has(bias) ? layout.axis(x.dim() - 1) : Axis{},
+                .activation = activation,
+                .mask = e.forward_mask(check, bits, *key, gate),
+                .path = e.drop_path(check, layout, *path),
+                .residual = input(*dense_residual),
+                .y = y_array,
+                .gaps = gaps});
   return {y, bits};
 }
 
@@ -82,21 +86,25 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const MaybeTensor& x,
   if (grad.is_meta()) return {grad_x, grad_bias};
   if (grad.numel() == 0) return {grad_x, zeroed(grad_bias)};
 
-  const Held dense_grad = layout.arrange(grad, grad.scalar_type(), grad_x);
+  Launcher launcher(grad.device());
+  const Gaps gaps =
+      launcher.reads_gaps() && !parsed.kind && !bias_type ? layout.gaps(grad) : Gaps{};
+  const Held dense_grad =
+      gaps.length ? Held::borrowed(grad) : layout.arrange(grad, grad.scalar_type(), grad_x);
   const Held dense_x = layout.arrange(x, grad_x.scalar_type());
   const Held dense_bias = contiguous(bias), bits = contiguous(mask), uniform = contiguous(path);
-  Launcher(grad.device())
-      .run(&Backend::dropout_backward,
-           {.numel = grad.numel(),
-            .grad_y = input(*dense_grad),
-            .x = input(*dense_x),
-            .bias = input(*dense_bias),
-            .bias_axis = has(bias) || bias_type ? layout.axis(grad.dim() - 1) : Axis{},
-            .activation = parsed,
-            .mask = e.backward_mask(check, *bits),
-            .path = e.drop_path(check, layout, *uniform),
-            .grad_x = output(grad_x),
-            .grad_bias = output(grad_bias)});
+  launcher.run(&Backend::dropout_backward,
+               {.numel = grad.numel(),
+                .grad_y = input(*dense_grad),
+                .x = input(*dense_x),
+                .bias = input(*dense_bias),
+                .bias_axis = has(bias) || bias_type ? layout.axis(grad.dim() - 1) : Axis{},
+                .activation = parsed,
+                .mask = e.backward_mask(check, *bits),
+                .path = e.drop_path(check, layout, *uniform),
+                .grad_x = output(grad_x),
+                .grad_bias = output(grad_bias),
+                .gaps = gaps});
   return {grad_x, grad_bias};
 }
 
@@ -211,8 +219,11 @@ std::tuple<Tensor, Tensor> dropout_with_mask(const Tensor& x, at::IntArrayRef di
 }
 
 // Dropout is its own adjoint, so its backward kernel applies a mask that exists.
-Tensor apply_mask(const Tensor& x, const MaybeTensor& mask, at::IntArrayRef dim_order, double p) {
+Tensor apply_mask(const Tensor& x, const MaybeTensor& mask, c10::SymIntArrayRef shape,
+                  at::IntArrayRef dim_order, double p) {
   using namespace dropout_op;
+  TORCH_CHECK(x.sym_sizes() == shape, "fastreg.apply_mask: input must have the mask's shape (",
+              c10::Join(", ", shape), "), got (", c10::Join(", ", x.sym_sizes()), ")");
   const Epilogue e = mask_only(dim_order, p);
   const MaybeTensor none;
   Tensor y = std::get<0>(call_kernel(backward_op(), x, none, none, mask, none, x.scalar_type(),
@@ -229,7 +240,8 @@ TORCH_LIBRARY_FRAGMENT(fastreg, m) {
       "dropout_with_mask(Tensor x, int[] dim_order, float p, Generator? generator) -> "
       "(Tensor, Tensor)",
       &dropout_with_mask, {at::Tag::nondeterministic_seeded});
-  m.def("apply_mask(Tensor x, Tensor? mask, int[] dim_order, float p) -> Tensor", &apply_mask);
+  m.def("apply_mask(Tensor x, Tensor? mask, SymInt[] shape, int[] dim_order, float p) -> Tensor",
+        &apply_mask);
   define_kernel(m, "_dropout_forward",
                 "(Tensor x, Tensor? bias, Tensor? residual, Tensor? key, Tensor? "
                 "path, bool for_backward, " FASTREG_EPILOGUE_SCHEMA ") -> (Tensor, Tensor)",

@@ -1,6 +1,7 @@
 // How Python calls an op in eager mode. pybind11's dispatch costs as much as a small kernel.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
@@ -11,65 +12,89 @@ namespace fastreg::ops {
 
 namespace py = pybind11;
 
-[[noreturn]] inline void refuse(const char* expected, PyObject* got) {
-  C10_THROW_ERROR(TypeError,
-                  c10::str("fastreg: expected ", expected, ", got ", Py_TYPE(got)->tp_name));
-}
+// An argument of the op whose registered name is the string `op`.
+struct Argument {
+  PyObject* op;
+  size_t index;
+  PyObject* object;
 
-// An argument of type T. What it refers to lives as long as the Python object.
-template <class T>
-decltype(auto) from_python(PyObject* object) {
-  if constexpr (std::is_same_v<T, Tensor>) {
-    if (!THPVariable_CheckExact(object) && !THPVariable_Check(object)) refuse("a tensor", object);
-    return THPVariable_Unpack(object);
-  } else if constexpr (std::is_same_v<T, MaybeTensor>) {
-    return object == Py_None ? MaybeTensor() : MaybeTensor(from_python<Tensor>(object));
-  } else if constexpr (std::is_same_v<T, at::IntArrayRef>) {
-    at::DimVector values;
-    for (const py::handle value : py::tuple(py::reinterpret_borrow<py::object>(object))) {
-      values.push_back(value.cast<int64_t>());
-    }
-    return values;
-  } else if constexpr (std::is_same_v<T, std::string_view>) {
-    const char* const text = PyUnicode_AsUTF8(object);
-    if (!text) throw py::error_already_set();
-    return std::string_view(text);
-  } else {
-    py::detail::make_caster<T> caster;
-    if (!caster.load(object, true)) refuse(py::detail::make_caster<T>::name.text, object);
-    return T(py::detail::cast_op<T>(caster));
+  [[noreturn]] void refuse() const {
+    const std::string name = py::str(op);
+    const auto handle =
+        c10::Dispatcher::singleton().findSchemaOrThrow(("fastreg::" + name).c_str(), "");
+    const c10::Argument& declared = handle.schema().arguments()[index];
+    C10_THROW_ERROR(
+        TypeError, c10::str("fastreg.", name, ": ", declared.name(), " must be ",
+                            declared.type()->annotation_str(), ", got ", Py_TYPE(object)->tp_name));
   }
-}
+
+  // What the result refers to lives as long as the object.
+  template <class T>
+  decltype(auto) as() const {
+    if constexpr (std::is_same_v<T, Tensor>) {
+      if (!THPVariable_CheckExact(object) && !THPVariable_Check(object)) refuse();
+      return THPVariable_Unpack(object);
+    } else if constexpr (std::is_same_v<T, MaybeTensor>) {
+      return object == Py_None ? MaybeTensor() : MaybeTensor(as<Tensor>());
+    } else if constexpr (std::is_same_v<T, at::IntArrayRef> ||
+                         std::is_same_v<T, c10::SymIntArrayRef>) {
+      c10::SmallVector<typename T::value_type, 8> values;
+      for (const py::handle value : py::tuple(py::reinterpret_borrow<py::object>(object))) {
+        values.emplace_back(Argument{op, index, value.ptr()}.as<int64_t>());
+      }
+      return values;
+    } else if constexpr (std::is_same_v<T, std::string_view>) {
+      const char* const text = PyUnicode_AsUTF8(object);
+      if (!text) throw py::error_already_set();
+      return std::string_view(text);
+    } else {
+      py::detail::make_caster<T> caster;
+      if (!caster.load(object, true)) refuse();
+      return T(py::detail::cast_op<T>(caster));
+    }
+  }
+};
 
 template <auto kOp>
 struct Eager;
 
 template <class Result, class... Parameters, Result (*kOp)(Parameters...)>
 struct Eager<kOp> {
-  static PyObject* call(PyObject*, PyObject* const* objects, Py_ssize_t count) {
+  static PyObject* call(PyObject* op, PyObject* const* objects, Py_ssize_t count) {
     HANDLE_TH_ERRORS
     TORCH_CHECK_TYPE(count == sizeof...(Parameters), "fastreg: expected ", sizeof...(Parameters),
                      " arguments, got ", count);
+    return py::cast(run(op, objects, std::index_sequence_for<Parameters...>{})).release().ptr();
+    END_HANDLE_TH_ERRORS
+  }
+
+  template <size_t... I>
+  static Result run(PyObject* op, PyObject* const* objects, std::index_sequence<I...>) {
     const auto without_gil = [](const auto&... arguments) {
       const py::gil_scoped_release_simple release;
       return kOp(arguments...);
     };
-    return [&]<size_t... I>(std::index_sequence<I...>) {
-      return py::cast(without_gil(from_python<std::decay_t<Parameters>>(objects[I])...));
-    }(std::index_sequence_for<Parameters...>{})
-               .release()
-               .ptr();
-    END_HANDLE_TH_ERRORS
+    return without_gil(Argument{op, I, objects[I]}.as<std::decay_t<Parameters>>()...);
   }
 };
 
-// Whether nothing is unusual about a call on these tensors, of which all but the first may be None:
-// the first is a dense floating one on a device with kernels, none is of a subclass, and no tracer,
+// Adds a function that takes positional arguments only, and gets `op` as its first.
+template <auto kFunction>
+void define(py::module_& module, const char* name, const char* op) {
+  static PyMethodDef method{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(kFunction)),
+                            METH_FASTCALL};
+  module.attr(name) =
+      py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::str(op).ptr()));
+}
+
+// is_routine(x, others): whether nothing is unusual about a call on x and a tuple of tensors and
+// Nones. x is dense, floating and on a device with kernels, none is of a subclass, and no tracer,
 // mode or transform is active.
 inline PyObject* is_routine(PyObject*, PyObject* const* objects, Py_ssize_t count) {
-  const auto plain = [](PyObject* o) { return o == Py_None || THPVariable_CheckExact(o); };
-  if (!count || objects[0] == Py_None || !std::all_of(objects, objects + count, plain)) {
+  if (count != 2 || !THPVariable_CheckExact(objects[0]) || !PyTuple_Check(objects[1]))
     Py_RETURN_FALSE;
+  for (const py::handle other : py::reinterpret_borrow<py::tuple>(objects[1])) {
+    if (!other.is_none() && !THPVariable_CheckExact(other.ptr())) Py_RETURN_FALSE;
   }
   const Tensor& x = THPVariable_Unpack(objects[0]);
   return PyBool_FromLong(

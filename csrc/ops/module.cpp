@@ -89,22 +89,16 @@ py::list step_groups(const py::list& groups, const py::dict& state, const MaybeT
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-PyMethodDef fast_call(const char* name, auto* function) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL};
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
-  static PyMethodDef functions[] = {fast_call("is_routine", is_routine),
-                                    fast_call("dropout", Eager<dropout>::call),
-                                    fast_call("dropout_", Eager<dropout_>::call),
-                                    fast_call("dropout_with_mask", Eager<dropout_with_mask>::call),
-                                    fast_call("apply_mask", Eager<apply_mask>::call),
-                                    fast_call("batch_norm", Eager<batch_norm>::call),
-                                    fast_call("augment", Eager<augment>::call),
-                                    {}};
-  if (PyModule_AddFunctions(m.ptr(), functions)) throw py::error_already_set();
+  define<is_routine>(m, "is_routine", "");
+  define<Eager<dropout>::call>(m, "dropout", "dropout");
+  define<Eager<dropout_>::call>(m, "dropout_", "dropout");
+  define<Eager<dropout_with_mask>::call>(m, "dropout_with_mask", "dropout_with_mask");
+  define<Eager<apply_mask>::call>(m, "apply_mask", "apply_mask");
+  define<Eager<batch_norm>::call>(m, "batch_norm", "batch_norm");
+  define<Eager<augment>::call>(m, "augment", "_augment");
   m.def("sgd_step", step_groups);
   m.def("use_python_backend", use_python_backend);
   m.def("load_backend", torch::wrap_pybind_function(load_backend));

@@ -15,7 +15,8 @@ Tensor dropout_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& res
 std::tuple<Tensor, Tensor> dropout_with_mask(const Tensor& x, at::IntArrayRef dim_order, double p,
                                              MaybeGenerator generator);
 
-Tensor apply_mask(const Tensor& x, const MaybeTensor& mask, at::IntArrayRef dim_order, double p);
+Tensor apply_mask(const Tensor& x, const MaybeTensor& mask, c10::SymIntArrayRef shape,
+                  at::IntArrayRef dim_order, double p);
 
 // In training, statistics are pooled over the `ranks` of the process group named `group`, if any.
 Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,

@@ -7,6 +7,8 @@
 #include <ATen/ops/empty_strided.h>
 #include <sys/mman.h>
 
+#include <ranges>
+
 #include "ops/backends.h"
 
 namespace fastreg::ops {
@@ -161,7 +163,8 @@ inline void prefer_huge_pages([[maybe_unused]] const Tensor& fresh) {
 // x's shape, dense, with its dimensions in a given order from outermost to innermost.
 class Layout {
  public:
-  Layout(const Tensor& x, at::IntArrayRef order) : x_(x), strides_(x.dim(), c10::SymInt(0)) {
+  Layout(const Tensor& x, at::IntArrayRef order)
+      : x_(x), order_(order), strides_(x.dim(), c10::SymInt(0)) {
     c10::SmallVector<bool, 8> seen(x.dim(), false);
     bool valid = std::ssize(order) == x.dim();
     for (const int64_t dim : order) {
@@ -196,6 +199,18 @@ class Layout {
     return true;
   }
 
+  // The gaps of `t`, if they are all that sets it apart from this layout and its rows are not tiny.
+  Gaps gaps(const Tensor& t) const {
+    Gaps gaps;
+    for (const int64_t dim : std::views::reverse(order_)) {
+      const int64_t dense = strides_[dim].expect_int();
+      if (t.size(dim) == 1) continue;
+      if (!gaps.length && t.stride(dim) != dense) gaps = {dense, t.stride(dim)};
+      if (gaps.length && t.stride(dim) != dense / gaps.length * gaps.pitch) return {};
+    }
+    return gaps.length >= 4 ? gaps : Gaps{};
+  }
+
   // `t` itself if it has this layout and dtype, else a copy that does. The copy is made in `spare`
   // if that has the dtype.
   Held arrange(TensorRef t, at::ScalarType type, const Tensor& spare = {}) const {
@@ -206,6 +221,7 @@ class Layout {
 
  private:
   const Tensor& x_;
+  at::IntArrayRef order_;
   c10::SymDimVector strides_;
 };
 

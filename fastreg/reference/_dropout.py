@@ -4,7 +4,7 @@ import torch
 from torch import Generator, Tensor
 
 from fastreg._arguments import ActivationLike, dense_order, dropout_options, probability
-from fastreg._mask import Mask, check_mask
+from fastreg._mask import Mask
 from fastreg.reference._epilogue import (
     activate,
     check_along,
@@ -54,7 +54,13 @@ def dropout_with_mask(
 def apply_mask(x: Tensor, mask: Mask) -> Tensor:
     """See `fastreg.apply_mask`."""
     check_input("apply_mask", x)
-    check_mask(x, mask)
+    if not isinstance(mask, Mask):
+        raise TypeError(f"fastreg.apply_mask: mask must be a fastreg.Mask, got {type(mask)}")
+    if tuple(x.shape) != tuple(mask.shape):
+        raise RuntimeError(
+            f"fastreg.apply_mask: input must have the mask's shape {tuple(mask.shape)}, "
+            f"got {tuple(x.shape)}"
+        )
     return scale_kept(widen(x), mask.to_bool(), mask.p).to(x.dtype)
 
 
