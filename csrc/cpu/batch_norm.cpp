@@ -225,7 +225,7 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
   normalize_rows(a, group, table);
 
   with_epilogue<T>(a, true, a.mask.gate && a.residual, [&](auto epilogue) {
-    const auto body = [=](int64_t i, int n, const Coefficients<A, 3>& k) mutable FASTREG_LAMBDA {
+    const auto body = [=](int64_t i, int n, const Coefficients<A, 3>& k) FASTREG_MUTABLE_LAMBDA {
       prefetch<false>(x, i + far);
       if (epilogue.adds()) prefetch(epilogue.residual, i + near);
       y.store(i, epilogue.forward(i, n, madd(load(x + i, n) - k[kMean], k[kScale], k[kShift])), n);
@@ -267,7 +267,7 @@ void input_gradient(const BatchNormBackward& a, const Group& group, const Table<
   const Output<T> grad_residual(to_residual, a.numel, Stream::Training, near);
   // In eval mode an element's gradient depends on no other, not even on a NaN.
   const auto body = [=, centres = a.training ? ~0u : 0](
-                        int64_t i, int n, const Coefficients<A, 5>& k) mutable FASTREG_LAMBDA {
+                        int64_t i, int n, const Coefficients<A, 5>& k) FASTREG_MUTABLE_LAMBDA {
     const V d = load(x + i, n) - k[kMean];
     const V g =
         epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n), grad_residual);
@@ -303,7 +303,7 @@ void backward(const BatchNormBackward& a, const Group& group) {
           const Output<T> grad_residual(leaves ? a.grad_residual : Array{}, a.numel,
                                         Stream::Training, near);
           const auto body = [=](int64_t i, int n,
-                                const Coefficients<A, 3>& k) mutable FASTREG_LAMBDA {
+                                const Coefficients<A, 3>& k) FASTREG_MUTABLE_LAMBDA {
             prefetch(x, i + near), prefetch(grad_y, i + near);
             const V d = load(x + i, n) - k[kMean];
             const V g = epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n),

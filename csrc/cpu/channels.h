@@ -273,10 +273,8 @@ void sum_tile(const Group& group, Tile tile, const Table<A>& table, double* tota
 // Runs `body` on a tile of a group, with the table's first K rows.
 template <int K, class A, class Body>
 void map_tile(const Group& group, Tile tile, const Table<A>& table, Body body) {
-  const auto no_terms = [body](int64_t i, int n,
-                               const Coefficients<A, K>& k) mutable FASTREG_LAMBDA {
-    return body(i, n, k), Terms<A, 0>{};
-  };
+  const auto no_terms = [body](int64_t i, int n, const Coefficients<A, K>& k)
+                            FASTREG_MUTABLE_LAMBDA { return body(i, n, k), Terms<A, 0>{}; };
   if (group.planar) return detail::walk_planes<K, 0>(group, tile, table, nullptr, no_terms);
   detail::walk_columns<K, 0, A>(group, tile, table, nullptr, no_terms);
 }

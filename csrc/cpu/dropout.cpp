@@ -56,12 +56,12 @@ template <bool kPlain, class From, class To>
 __attribute__((noinline)) void drop(const From* from, const To* residual, Output<To> to,
                                     const Mask& mask, const DropPath& samples, Tile tile) {
   using A = Arithmetic<From>;
-  const auto body = [=, lanes = MaskLanes<A>(mask), path = PathLanes<A>(samples)](
-                        int64_t i, int n) mutable FASTREG_LAMBDA {
-    Lanes<A> v = read_for<To>(from, i, n);
-    v = kPlain ? lanes.drop(i, n, v) : path.apply(i, lanes.backward(i, n, v));
-    to.store(i, !kPlain && residual ? v + read_ahead(residual, i, n) : v, n);
-  };
+  const auto body = [=, lanes = MaskLanes<A>(mask), path = PathLanes<A>(samples)](int64_t i, int n)
+                        FASTREG_MUTABLE_LAMBDA {
+                          Lanes<A> v = read_for<To>(from, i, n);
+                          v = kPlain ? lanes.drop(i, n, v) : path.apply(i, lanes.backward(i, n, v));
+                          to.store(i, !kPlain && residual ? v + read_ahead(residual, i, n) : v, n);
+                        };
   for_each_vector<Lanes<A>>(tile.begin, tile.begin + tile.length, body);
 }
 
@@ -114,7 +114,7 @@ void forward(const DropoutForward& a) {
   const auto run = [&]<bool kDrops>(auto activation, std::bool_constant<kDrops>) {
     const auto body_for = [&](const X* x) {
       return [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(spread)](
-                 int64_t i, int n, const Coefficients<A, 1>& k) mutable FASTREG_LAMBDA {
+                 int64_t i, int n, const Coefficients<A, 1>& k) FASTREG_MUTABLE_LAMBDA {
         Lanes<A> v = read_ahead(x, i, n) + k[0];
         v = kDrops ? path.apply(i, mask.forward(i, n, activation, v)) : activation.value(v);
         if (residual) [[unlikely]]  // keeps the loop without one free of a jump
@@ -151,7 +151,7 @@ void backward(const DropoutBackward& a) {
   const SpreadPath spread(a.path);
   with_activation<Lanes<A>>(a.activation, [&](auto activation) {
     const auto body = [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(spread)](
-                          int64_t i, int n, const Coefficients<A, 1>& k) mutable FASTREG_LAMBDA {
+                          int64_t i, int n, const Coefficients<A, 1>& k) FASTREG_MUTABLE_LAMBDA {
       Lanes<A> g = mask.backward(i, n, path.apply(i, read_for<X>(grad_y, i, n)));
       if constexpr (!std::is_same_v<decltype(activation), Identity<Lanes<A>>>) {
         g = activation.gradient(read_ahead(x, i, n) + k[0], g);

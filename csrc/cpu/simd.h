@@ -13,6 +13,11 @@
 #include "common/math.h"
 
 #define FASTREG_LAMBDA __attribute__((always_inline))
+#ifdef __clang__  // each compiler refuses the other's order
+#define FASTREG_MUTABLE_LAMBDA FASTREG_LAMBDA mutable
+#else
+#define FASTREG_MUTABLE_LAMBDA mutable FASTREG_LAMBDA
+#endif
 
 namespace fastreg::cpu {
 

@@ -28,19 +28,30 @@ struct Argument {
                             declared.type()->annotation_str(), ", got ", Py_TYPE(object)->tp_name));
   }
 
+  const Tensor& tensor() const {
+    if (!THPVariable_CheckExact(object) && !THPVariable_Check(object)) refuse();
+    return THPVariable_Unpack(object);
+  }
+
+  template <class T>
+  T value() const {
+    py::detail::make_caster<T> caster;
+    if (!caster.load(object, true)) refuse();
+    return py::detail::cast_op<T>(caster);
+  }
+
   // What the result refers to lives as long as the object.
   template <class T>
   decltype(auto) as() const {
     if constexpr (std::is_same_v<T, Tensor>) {
-      if (!THPVariable_CheckExact(object) && !THPVariable_Check(object)) refuse();
-      return THPVariable_Unpack(object);
+      return tensor();
     } else if constexpr (std::is_same_v<T, MaybeTensor>) {
-      return object == Py_None ? MaybeTensor() : MaybeTensor(as<Tensor>());
+      return object == Py_None ? MaybeTensor() : MaybeTensor(tensor());
     } else if constexpr (std::is_same_v<T, at::IntArrayRef> ||
                          std::is_same_v<T, c10::SymIntArrayRef>) {
       c10::SmallVector<typename T::value_type, 8> values;
-      for (const py::handle value : py::tuple(py::reinterpret_borrow<py::object>(object))) {
-        values.emplace_back(Argument{op, index, value.ptr()}.as<int64_t>());
+      for (const py::handle item : py::tuple(py::reinterpret_borrow<py::object>(object))) {
+        values.emplace_back(Argument{op, index, item.ptr()}.value<int64_t>());
       }
       return values;
     } else if constexpr (std::is_same_v<T, std::string_view>) {
@@ -48,9 +59,7 @@ struct Argument {
       if (!text) throw py::error_already_set();
       return std::string_view(text);
     } else {
-      py::detail::make_caster<T> caster;
-      if (!caster.load(object, true)) refuse();
-      return T(py::detail::cast_op<T>(caster));
+      return value<T>();
     }
   }
 };
