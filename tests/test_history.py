@@ -79,3 +79,18 @@ def test_a_tangent_is_not_lost_silently():
     x = leaf(torch.randn(4))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         torch.ops.fastreg.dropout_with_mask(forward_ad.make_dual(x, x), [0], 0.5, None)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("which", range(3))
+def test_one_gradient_of_several_that_could_be_asked_for(which, create_graph):
+    inputs = x, bias, residual = [leaf(torch.randn(shape)) for shape in ((4, 3), 3, (4, 3))]
+    options = {"bias": bias, "residual": residual, "activation": "silu"}
+    grad = torch.randn(4, 3)
+    for y in (
+        fastreg.dropout(x, **options),
+        fastreg.batch_norm(x, None, None, training=True, **options),
+    ):
+        expected = torch.autograd.grad(y, inputs, grad, retain_graph=True)[which]
+        (found,) = torch.autograd.grad(y, inputs[which], grad, create_graph=create_graph)
+        torch.testing.assert_close(found, expected)

@@ -156,6 +156,7 @@ struct Backward {
         bias_wanted ? std::optional(options[1].toScalarType()) : std::nullopt,
         FASTREG_EPILOGUE_FIELDS(e.));
     if (!x_wanted) result[0].reset();
+    if (!bias_wanted) result[1].reset();
     return result;
   }
 };
