@@ -56,12 +56,13 @@ template <bool kPlain, class From, class To>
 __attribute__((noinline)) void drop(const From* from, const To* residual, Output<To> to,
                                     const Mask& mask, const DropPath& samples, Tile tile) {
   using A = Arithmetic<From>;
-  const auto body = [=, lanes = MaskLanes<A>(mask), path = PathLanes<A>(samples)](int64_t i, int n)
-                        FASTREG_MUTABLE_LAMBDA {
-                          Lanes<A> v = read_for<To>(from, i, n);
-                          v = kPlain ? lanes.drop(i, n, v) : path.apply(i, lanes.backward(i, n, v));
-                          to.store(i, !kPlain && residual ? v + read_ahead(residual, i, n) : v, n);
-                        };
+  const MaskLanes<A> lanes(mask);
+  PathLanes<A> path(samples);
+  const auto body = [=](int64_t i, int n) FASTREG_MUTABLE_LAMBDA {
+    Lanes<A> v = read_for<To>(from, i, n);
+    v = kPlain ? lanes.drop(i, n, v) : path.apply(i, lanes.backward(i, n, v));
+    to.store(i, !kPlain && residual ? v + read_ahead(residual, i, n) : v, n);
+  };
   for_each_vector<Lanes<A>>(tile.begin, tile.begin + tile.length, body);
 }
 

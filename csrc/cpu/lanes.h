@@ -27,13 +27,17 @@ struct Pair {
   friend FASTREG_INLINE auto operator op(Pair a, Pair b) { \
     return join(a.low op b.low, a.high op b.high);         \
   }
-  FASTREG_PAIRWISE(+)
-  FASTREG_PAIRWISE(-) FASTREG_PAIRWISE(*) FASTREG_PAIRWISE(/) FASTREG_PAIRWISE(<)
-      FASTREG_PAIRWISE(<=) FASTREG_PAIRWISE(>) FASTREG_PAIRWISE(>=) FASTREG_PAIRWISE(==)
+  FASTREG_PAIRWISE(+);
+  FASTREG_PAIRWISE(-);
+  FASTREG_PAIRWISE(*);
+  FASTREG_PAIRWISE(/);
+  FASTREG_PAIRWISE(<);
+  FASTREG_PAIRWISE(<=);
+  FASTREG_PAIRWISE(>);
+  FASTREG_PAIRWISE(>=);
+  FASTREG_PAIRWISE(==);
 #undef FASTREG_PAIRWISE
-          friend FASTREG_INLINE Pair operator-(Pair a) {
-    return {-a.low, -a.high};
-  }
+  friend FASTREG_INLINE Pair operator-(Pair a) { return {-a.low, -a.high}; }
   friend FASTREG_INLINE Pair& operator+=(Pair& a, Pair b) { return a = a + b; }
 
  private:
