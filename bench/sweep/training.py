@@ -13,7 +13,7 @@ from fastreg._compile import backend
 
 
 def _parameter_shapes(draw):
-    numel, choose = draw.size(1000) * draw.scale, draw.random.choice
+    numel, choose = draw.size(1000), draw.random.choice
     kind = draw.pick(["convs", "matrices", "tiny", "long_rows", "short_rows"])
     shapes = {
         "convs": lambda: choose(
@@ -25,11 +25,11 @@ def _parameter_shapes(draw):
         "short_rows": lambda: (numel // 4, choose([1, 3, 9])),
     }[kind]
     found, total = [], 0
-    while total < numel and len(found) < 5000 * draw.scale:
+    while total < numel and len(found) < 5000:
         found.append(shapes())
         total += torch.Size(found[-1]).numel()
-    draw.words.append(f"{len(found)}x{total // len(found)}")
-    return found
+    draw.words.append(f"{len(found) * draw.scale}x{total // len(found)}")
+    return found * draw.scale  # drawing more would change the choices that follow
 
 
 def sgd(draw):
