@@ -213,6 +213,20 @@ def test_eval_mode():
     assert fused_like_stock(source, training=False) == "bn | bn relu add"
 
 
+def test_inference_fuses_more_and_calls_no_idle_dropout():
+    stock = Program(
+        "y = F.dropout(F.silu(m.bn(x) + r), 0.3, m.training); y, F.dropout(x, 0)"
+    ).eval()
+    compiled, x = torch.compile(stock, backend=fuser), torch.randn(4, 3, 5, 5, dtype=torch.float64)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x, x), stock(x, x))
+        with torch.profiler.profile() as profile:
+            assert compiled(x, x)[1] is x
+    names = {event.name for event in profile.events()}
+    assert "fastreg::_batch_norm_forward" in names
+    assert not names & {"aten::silu", "aten::dropout"}
+
+
 UNARY = """m.bn({}); m.bn({}); m.other({}); m.ours({}); m.conv({}); {}.relu(); m.relu({})
 F.silu({}); F.silu({}, True); F.gelu({}); F.hardtanh({}, 0, 6); {}.mul_(1.5); {} + m.b
 F.dropout({}, P); F.dropout({}, P); F.dropout({}, P, True, True); F.dropout({}, P, False)

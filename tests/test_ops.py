@@ -1,6 +1,7 @@
 """torch.ops.fastreg, called directly."""
 
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -52,7 +53,7 @@ def samples(dtype=torch.float32):
         | running
         | rates
         | draws
-        | {"fixed_mean": None, "fixed_var": None, "pooled": rows},
+        | {"fixed_mean": None, "fixed_var": None, "pooled": rows, "for_backward": True},
         "_batch_norm_moments": {"x": x, "batches": running["batches"]} | order,
         "_batch_norm_backward": norm_backward | {"pooled": rows[:3]},
         "_batch_norm_sums": norm_backward,
@@ -173,3 +174,11 @@ def test_two_threads_take_part(threads, cpu_kernels):
 def test_an_eager_call_names_an_argument_of_the_wrong_type(options, message, one_backend):
     with pytest.raises(TypeError, match=f"fastreg.batch_norm: {message}"):
         fastreg.batch_norm(torch.ones(2, 3), None, None, training=True, **options)
+
+
+def test_released_calls_still_bind():
+    """Inductor's cache on disk outlives an upgrade, and holds calls of the kernel ops."""
+    for line in Path(__file__).with_name("released_schemas.txt").read_text().splitlines():
+        released = torch._C.parse_schema(line)
+        current = find(released.name.removeprefix("fastreg::"))._schema
+        assert current.is_backward_compatible_with(released), current

@@ -130,7 +130,7 @@ struct BatchNorm {
   Array weight;
   Array bias;
   Array residual;
-  Array statistics;  // [3, C] in the arithmetic type: the fields of `Statistics`
+  Array statistics;  // [3, C] in the arithmetic type: `Statistics`, if there is a backward pass
   Activation activation;
   Mask mask;
   DropPath path;

@@ -26,9 +26,8 @@ struct Planes {
   float *r, *g, *b;
 
   FASTREG_INLINE Rgb<V> get(int64_t i) const { return {load(r + i), load(g + i), load(b + i)}; }
-  FASTREG_INLINE V set(int64_t i, const Rgb<V>& x) const {
+  FASTREG_INLINE void set(int64_t i, const Rgb<V>& x) const {
     store(r + i, x.r), store(g + i, x.g), store(b + i, x.b);
-    return x.grey();
   }
 };
 
@@ -41,7 +40,9 @@ void adjust_rgb(const Draw d, const Planes p, int64_t pixels) {
   if (d.brightness != 1) {
     mean = mean_of(pixels, [=](int64_t i) FASTREG_LAMBDA {
       const auto [r, g, b] = p.get(i);
-      return p.set(i, {unit(r * d.brightness), unit(g * d.brightness), unit(b * d.brightness)});
+      const Rgb<V> x{unit(r * d.brightness), unit(g * d.brightness), unit(b * d.brightness)};
+      p.set(i, x);
+      return x.grey();
     });
   } else if (d.contrast != 1) {
     mean = mean_of(pixels, [=](int64_t i) FASTREG_LAMBDA { return p.get(i).grey(); });

@@ -41,7 +41,7 @@ FASTREG_INLINE V sine(V t) {
 }  // namespace
 
 void add_noise(const Augment& a, int64_t image, const Picture& picture) {
-  constexpr int kBatch = 4, kStep = kBatch * kLanes<uint32_t>, kBlock = 8 * kStep;
+  constexpr int kStep = kBatch * kLanes<uint32_t>, kBlock = 8 * kStep;
   const int64_t pixels = a.height * a.width;
   const V sigma = splat<V>(a.draws[image].noise);
   const auto add = [sigma](float* x, V z)

@@ -15,10 +15,10 @@ template <class A>
 struct Saved {
   A *mean_high, *mean_low, *invstd;
 
+  Saved(A* first, int64_t pitch)
+      : mean_high(first), mean_low(first + pitch), invstd(mean_low + pitch) {}
   Saved(const BatchNorm& a, const Group& group)
-      : mean_high(static_cast<A*>(a.statistics.data) + group.first),
-        mean_low(mean_high + a.channels.size),
-        invstd(mean_low + a.channels.size) {}
+      : Saved(static_cast<A*>(a.statistics.data) + group.first, a.channels.size) {}
 
   FASTREG_INLINE Statistics<A> get(int64_t c) const {
     return {mean_high[c], mean_low[c], invstd[c]};
@@ -30,8 +30,8 @@ struct Saved {
 
 // Fills the mean, scale and shift rows.
 template <class A>
-void normalize_rows(const BatchNorm& a, const Group& group, const Table<A>& table) {
-  const Saved<A> saved(a, group);
+void normalize_rows(const BatchNorm& a, const Group& group, const Saved<A> saved,
+                    const Table<A>& table) {
   A *const mean = table[kMean], *const scale = table[kScale], *const shift = table[kShift];
   read(a.weight, group.first, group.channels, scale, A(1));
   read(a.bias, group.first, group.channels, shift, A(0));
@@ -56,9 +56,12 @@ void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots
       store(pivots + c, median(load(x0 + c, n), load(x1 + c, n), load(x2 + c, n)), n);
     });
   }
-  for (int64_t c = 0; c < group.channels; ++c) {
-    pivots[c] = median<Arithmetic<T>>(x0[c * inner], x1[c * inner], x2[c * inner]);
-  }
+  const auto across = [=](auto step) FASTREG_LAMBDA {
+    for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
+      pivots[c] = median<Arithmetic<T>>(x0[c * step], x1[c * step], x2[c * step]);
+    });
+  };
+  if (!with_short_planes(inner, across)) across(inner);
 }
 
 void update_running(Array running, const Group& group, const double* batch, double momentum) {
@@ -83,9 +86,8 @@ void share_sums(const BatchNorm& a, const Group& group, const Scratch<double>& s
 }
 
 template <class T, class A>
-void batch_statistics(const BatchNormForward& a, const Group& group, const Table<A>& table,
-                      double momentum) {
-  const Saved<A> saved(a, group);
+void batch_statistics(const BatchNormForward& a, const Group& group, const Saved<A> saved,
+                      const Table<A>& table, double momentum) {
   const double count = a.numel / a.channels.size, share = 1 / count, eps = a.eps;
   const double unbiased = a.pool.own ? 1 : count / (count - 1);
   const auto body = [x = static_cast<const T*>(a.x.data), near = group.near(sizeof(T))](
@@ -116,8 +118,8 @@ void batch_statistics(const BatchNormForward& a, const Group& group, const Table
 }
 
 template <class A>
-void pooled_statistics(const BatchNormForward& a, const Group& group, double momentum) {
-  const Saved<A> saved(a, group);
+void pooled_statistics(const BatchNormForward& a, const Group& group, const Saved<A> saved,
+                       double momentum) {
   const Scratch<double> batch(2, group.channels);
   PoolEntry all{};
   for (int64_t c = 0; c < group.channels; ++c) {
@@ -131,8 +133,7 @@ void pooled_statistics(const BatchNormForward& a, const Group& group, double mom
 }
 
 template <class A>
-void running_statistics(const BatchNormForward& a, const Group& group) {
-  const Saved<A> saved(a, group);
+void running_statistics(const BatchNormForward& a, const Group& group, const Saved<A> saved) {
   const Scratch<double> running(2, group.channels);
   double *const mean = running[0], *const variance = running[1];
   const double eps = a.eps;
@@ -146,7 +147,7 @@ void running_statistics(const BatchNormForward& a, const Group& group) {
 // The common epilogues have loops of their own, with the tests for everything else compiled out.
 enum class Form {
   Plain,     // only an activation, or not even that
-  Shortcut,  // a residual and then a gate, whose bits are in the mask
+  Shortcut,  // a residual and then a gate, whose bits are in the mask if there is one
   General,
 };
 
@@ -155,15 +156,19 @@ template <class T, class Act, Form kForm>
 struct Epilogue {
   using A = Arithmetic<T>;
   using V = Lanes<A>;
+  // A gradient that may be worth keeping between the passes, with no rounding in the way.
+  static constexpr bool kCostly = std::is_same_v<Act, Curve<V>> && std::is_same_v<T, A>;
+  // So short that one more test would show.
+  static constexpr bool kLean = kForm != Form::General && !std::is_same_v<Act, Curve<V>>;
   const T* residual;
   Act activation;
-  MaskLanes<A> mask;
+  MaskLanes<A, kForm == Form::General> mask;
   PathLanes<A> path;
 
-  explicit Epilogue(const BatchNorm& a)
+  Epilogue(const BatchNorm& a, const Group& group)
       : residual(static_cast<const T*>(a.residual.data)),
         activation(a.activation),
-        mask(a.mask),
+        mask(a.mask, group.cuts_bytes()),
         path(a.path) {}
 
   FASTREG_INLINE bool adds() const {
@@ -178,7 +183,7 @@ struct Epilogue {
   FASTREG_INLINE V forward(int64_t i, int n, V normalized) {
     const V z = activation_input(i, n, normalized);
     if constexpr (kForm == Form::General) return mask.forward(i, n, activation, z);
-    if constexpr (kForm == Form::Shortcut) mask.save_gate(i, n, activation, z, (1u << n) - 1);
+    if constexpr (kForm == Form::Shortcut) mask.save_gate(i, n, activation, z, false);
     return activation.value(z);
   }
 
@@ -196,13 +201,15 @@ struct Epilogue {
 
 // `plain` and `shortcut`: whether the pass's own arguments allow that form.
 template <class T, class F>
-void with_epilogue(const BatchNorm& a, bool plain, bool shortcut, F f) {
+void with_epilogue(const BatchNorm& a, const Group& group, bool plain, bool shortcut, F f) {
   using V = Wide<T>;
   const bool drops = a.mask.p > 0 || a.path.uniform;
-  if (shortcut && !drops) return f(Epilogue<T, Gate<V>, Form::Shortcut>(a));
+  if (shortcut && !drops && !(a.mask.bits && group.cuts_bytes()))
+    return f(Epilogue<T, Gate<V>, Form::Shortcut>(a, group));
   with_activation<V>(a.activation, [&]<class Act>(Act) {
-    if (plain && !drops && !a.residual && !a.mask.bits) return f(Epilogue<T, Act, Form::Plain>(a));
-    f(Epilogue<T, Act, Form::General>(a));
+    if (plain && !drops && !a.residual && !a.mask.bits)
+      return f(Epilogue<T, Act, Form::Plain>(a, group));
+    f(Epilogue<T, Act, Form::General>(a, group));
   });
 }
 
@@ -211,20 +218,20 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
   using A = Arithmetic<T>;
   const auto* x = static_cast<const T*>(a.x.data);
   const int64_t near = group.near(sizeof(T)), far = a.training ? group.far(sizeof(T)) : near;
-  const Stream apart = a.training ? Stream::Training : Stream::Inference;
-  const Output<T> y(a.y, a.numel, a.y.data == x ? Stream::InPlace : apart, near);
-  const Table<A> table(group, 3);
+  const Output<T> y(a.y, a.numel, a.training ? Stream::Training : Stream::Inference, x, near);
+  const Table<A> table(group, a.statistics ? 3 : 6);
+  const Saved<A> saved = a.statistics ? Saved<A>(a, group) : Saved<A>(table[3], table.pitch());
   if (a.pool.all) {
-    pooled_statistics<A>(a, group, momentum);
+    pooled_statistics(a, group, saved, momentum);
   } else if (a.training) {
-    batch_statistics<T>(a, group, table, momentum);
+    batch_statistics<T>(a, group, saved, table, momentum);
     if (a.pool.own) return;
   } else {
-    running_statistics<A>(a, group);
+    running_statistics(a, group, saved);
   }
-  normalize_rows(a, group, table);
+  normalize_rows(a, group, saved, table);
 
-  with_epilogue<T>(a, true, a.mask.gate && a.residual, [&](auto epilogue) {
+  with_epilogue<T>(a, group, true, a.activation.is_gate() && a.residual, [&](auto epilogue) {
     const auto body = [=](int64_t i, int n, const Coefficients<A, 3>& k) FASTREG_MUTABLE_LAMBDA {
       prefetch<false>(x, i + far);
       if (epilogue.adds()) prefetch(epilogue.residual, i + near);
@@ -253,7 +260,6 @@ void gradient_rows(const BatchNormBackward& a, const Group& group, const double*
   });
   write(a.grad_weight, group.first, group.channels, weight);
   write(a.grad_bias, group.first, group.channels, bias);
-  table.spread(kSlope, kOffset + 1);
 }
 
 template <class T, class E, class A>
@@ -262,70 +268,79 @@ void input_gradient(const BatchNormBackward& a, const Group& group, const Table<
   using V = Lanes<A>;
   const auto *x = static_cast<const T*>(a.x.data), *grad_y = static_cast<const T*>(from.data);
   const int64_t near = group.near(sizeof(T)), far = group.far(sizeof(T));
-  const Output<T> grad_x(a.grad_x, a.numel,
-                         from.data == a.grad_x.data ? Stream::InPlace : Stream::Training, near);
-  const Output<T> grad_residual(to_residual, a.numel, Stream::Training, near);
-  // In eval mode an element's gradient depends on no other, not even on a NaN.
-  const auto body = [=, centres = a.training ? ~0u : 0](
-                        int64_t i, int n, const Coefficients<A, 5>& k) FASTREG_MUTABLE_LAMBDA {
+  const Output<T> grad_x(a.grad_x, a.numel, Stream::Training, grad_y, near);
+  const Output<T> grad_residual(to_residual, a.numel, Stream::Training, nullptr, near);
+  table.spread(kSlope, kOffset + 1);
+  const auto body = [=](int64_t i, int n, const Coefficients<A, 5>& k) FASTREG_MUTABLE_LAMBDA {
     const V d = load(x + i, n) - k[kMean];
     const V g =
         epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n), grad_residual);
-    grad_x.store(i, madd(g, k[kScale], where_bits(centres, madd(d, k[kSlope], k[kOffset]))), n);
+    grad_x.store(i, madd(g, k[kScale], madd(d, k[kSlope], k[kOffset])), n);
     prefetch<false>(x, i + far), prefetch<false>(grad_y, i + far);
   };
   for_each_tile(group, [&](Tile tile) { map_tile<5>(group, tile, table, body); });
 }
 
-template <class T>
-void backward(const BatchNormBackward& a, const Group& group) {
-  using A = Arithmetic<T>;
+// Sums g and g * d. With constant statistics this pass is the only one, and stores the gradients.
+// If it `leaves` g, the second pass finds that in grad_x.
+template <class T, bool kStores, class E, class A>
+Scratch<double> gradient_sums(const BatchNormBackward& a, const Group& group, const Table<A>& table,
+                              E epilogue, bool leaves) {
   using V = Lanes<A>;
   const auto *x = static_cast<const T*>(a.x.data), *grad_y = static_cast<const T*>(a.grad_y.data);
   const int64_t near = group.near(sizeof(T));
+  const bool stores = kStores && (leaves || !a.training);
+  const Output<T> grad_x(stores ? a.grad_x : Array{}, a.numel,
+                         leaves ? Stream::Never : Stream::Training, nullptr, near);
+  const Output<T> grad_residual(stores ? a.grad_residual : Array{}, a.numel, Stream::Training,
+                                nullptr, near);
+  const auto body = [=](int64_t i, int n, const Coefficients<A, 3>& k) FASTREG_MUTABLE_LAMBDA {
+    prefetch(x, i + near), prefetch(grad_y, i + near);
+    const V d = load(x + i, n) - k[kMean];
+    const V g = epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n),
+                                  kStores ? grad_residual : Output<T>({}, 0));
+    if (kStores && grad_x) grad_x.store(i, E::kCostly && leaves ? g : g * k[kScale], n);
+    return Terms<A, 2>{g, g * d};
+  };
+  return sum_channels<3, 2>(group, table, body);
+}
+
+template <class T>
+void backward(const BatchNormBackward& a, const Group& group) {
+  using A = Arithmetic<T>;
   const Table<A> table(group, 5);
-  normalize_rows(a, group, table);
+  normalize_rows(a, group, Saved<A>(a, group), table);
 
   const bool shortcut = a.mask.bits && !a.activation.kind;
-  with_epilogue<T>(
-      a, !a.grad_residual, shortcut, [&]<class Act, Form kForm>(Epilogue<T, Act, kForm> epilogue) {
-        // Where no rounding is in the way, the first pass leaves its costly gradient for the
-        // second.
-        constexpr bool kLeaves = std::is_same_v<Act, Curve<V>> && std::is_same_v<T, A>;
-        const bool leaves = kLeaves && a.grad_x && a.needs_sums() && !a.pool.all &&
-                            a.activation.kind != Activation::LeakyRelu &&
-                            a.activation.kind != Activation::Hardswish;
-        if (a.pool.all) {
-          const double* const row = a.pool.all + group.first;
-          gradient_rows(a, group, row + a.channels.size, row + 2 * a.channels.size, *row, table);
-        } else if (a.needs_sums()) {
-          const Output<T> left(leaves ? a.grad_x : Array{}, a.numel, Stream::InPlace, near);
-          const Output<T> grad_residual(leaves ? a.grad_residual : Array{}, a.numel,
-                                        Stream::Training, near);
-          const auto body = [=](int64_t i, int n,
-                                const Coefficients<A, 3>& k) FASTREG_MUTABLE_LAMBDA {
-            prefetch(x, i + near), prefetch(grad_y, i + near);
-            const V d = load(x + i, n) - k[kMean];
-            const V g = epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n),
-                                          kLeaves ? grad_residual : Output<T>({}, 0));
-            if (kLeaves && left) left.store(i, g, n);
-            return Terms<A, 2>{g, g * d};
-          };
-          const Scratch<double> sums = sum_channels<3, 2>(group, table, body);
-          share_sums(a, group, sums);
-          gradient_rows(a, group, sums[0], sums[1], a.numel / a.channels.size, table);
-        }
-        if (leaves) {
-          input_gradient<T>(a, group, table, Epilogue<T, Identity<V>, Form::Plain>(a), a.grad_x,
-                            {});
-        } else if (a.grad_x) {
-          input_gradient<T>(a, group, table, epilogue, a.grad_y, a.grad_residual);
-        }
-      });
+  with_epilogue<T>(a, group, !a.grad_residual, shortcut, [&]<class E>(E epilogue) {
+    const bool second_pass = a.training && a.grad_x;
+    const bool leaves = E::kCostly && second_pass && !a.pool.all &&
+                        a.activation.kind != Activation::LeakyRelu &&
+                        a.activation.kind != Activation::Hardswish;
+    if (a.pool.all) {
+      const double* const row = a.pool.all + group.first;
+      gradient_rows(a, group, row + a.channels.size, row + 2 * a.channels.size, *row, table);
+    } else {
+      const Scratch<double> sums =
+          (a.training ? gradient_sums<T, !E::kLean, E, A>
+                      : gradient_sums<T, true, E, A>)(a, group, table, epilogue, leaves);
+      share_sums(a, group, sums);
+      if (!a.needs_sums()) return;
+      gradient_rows(a, group, sums[0], sums[1], a.numel / a.channels.size, table);
+    }
+    if (leaves) {
+      input_gradient<T>(a, group, table, Epilogue<T, Identity<Lanes<A>>, Form::Plain>(a, group),
+                        a.grad_x, {});
+    } else if (second_pass) {
+      input_gradient<T>(a, group, table, epilogue, a.grad_y, a.grad_residual);
+    }
+  });
 }
 
 Plan plan(const BatchNorm& a, bool two_passes) {
-  return Plan(a.numel, a.channels, {two_passes, a.mask.bits != nullptr, a.path.uniform != nullptr});
+  // With few values a channel, sharing out the coefficients is worth a slow way to the mask.
+  const bool wide = a.numel < 64 * a.channels.size && a.channels.stride < kAlignment;
+  return Plan(a.numel, a.channels, {two_passes, a.mask.bits && !wide, a.path.uniform != nullptr});
 }
 
 }  // namespace
@@ -334,16 +349,15 @@ void batch_norm_forward(const BatchNormForward& given, Context&) {
   BatchNormForward a = given;
   const SpreadPath spread(given.path);
   a.path = spread;
-  if (a.mask.draw) {
+  const Plan work = plan(a, a.training && !a.pool.all);
+  if (a.mask.draw || (a.mask.gate && work.group(0).cuts_bytes())) {
     for_each_tile(a.numel,
                   [&](Tile tile) { draw_mask(a.mask, tile.begin, tile.begin + tile.length); });
   }
   if (a.batches && !a.pool.all) ++*a.batches;
   const double momentum = a.cumulative ? 1.0 / *a.batches : a.momentum;
   Types::with(a.x.dtype, [&]<class T>(T) {
-    plan(a, a.training && !a.pool.all).for_each_group([&](const Group& g) {
-      forward<T>(a, g, momentum);
-    });
+    work.for_each_group([&](const Group& g) { forward<T>(a, g, momentum); });
   });
 }
 

@@ -20,6 +20,44 @@ bool is_planar(int64_t inner) { return inner >= kAlignment; }
 // Laps often share a cache set, which eight overflow.
 int64_t laps_for(Needs needs) { return needs.path ? 1 : 4; }
 
+// Writes each value `inner` times, and may write one vector more.
+template <class A>
+void repeat_each(const A* values, int64_t count, int64_t inner, A* to) {
+  const auto across = [=](auto n) FASTREG_LAMBDA {
+    for_each_scalar(count, [=](int64_t c) FASTREG_LAMBDA {
+      const A value = values[c];
+      FASTREG_UNROLL
+      for (int k = 0; k < n; ++k) to[c * n + k] = value;
+    });
+  };
+  if (with_short_planes(inner, across)) return;
+  for (int64_t c = 0; c < count; ++c) {  // the next channel overwrites any excess
+    const auto v = splat<Vec<A>>(values[c]);
+    for (int64_t i = 0; i < inner; i += kLanes<A>) store(to + c * inner + i, v);
+  }
+}
+
+// Adds each `inner` of `size` columns to a total. The last plane may be a part of one.
+template <class A>
+void add_planes(const A* columns, int64_t size, int64_t inner, double* totals) {
+  const auto across = [=](auto n) FASTREG_LAMBDA {
+    for_each_scalar(size / n, [=](int64_t c) FASTREG_LAMBDA {
+      double sum = totals[c];
+      FASTREG_UNROLL
+      for (int k = 0; k < n; ++k) sum += columns[c * n + k];
+      totals[c] = sum;
+    });
+  };
+  int64_t c = with_short_planes(inner, across) ? size / inner : 0;
+  for (int64_t i = c * inner; i < size; ++c, i += inner) {
+    Vec<A> sum{};
+    for_each_vector<Vec<A>>(i, std::min(i + inner, size), [&](int64_t k, int n) FASTREG_LAMBDA {
+      sum += first_lanes(n, load_as<Vec<A>>(columns + k), Vec<A>{});
+    });
+    totals[c] += sum_lanes(widen_sum(sum));
+  }
+}
+
 }  // namespace
 
 Plan::Plan(int64_t numel, Axis channels, Needs needs)
@@ -79,10 +117,7 @@ void Table<A>::spread(int first, int last) const {
     A* const row = (*this)[j];
     if (inner > 1) {
       std::copy_n(row, group_.channels, values[0]);
-      for (int64_t c = 0; c < group_.channels; ++c) {  // the next channel overwrites any excess
-        const auto v = splat<Lanes<A>>(values[0][c]);
-        for (int64_t i = 0; i < inner; i += kWidth<A>) store(row + c * inner + i, v);
-      }
+      repeat_each(values[0], group_.channels, inner, row);
     }
     for (int64_t done = group_.channels * inner; done < length; done *= 2) {
       std::copy_n(row, std::min(done, length - done), row + done);
@@ -111,19 +146,7 @@ void ColumnSums<A>::flush() {
     for (int64_t start = 0; start < length; start += row) {
       const A* const columns = (*this)[s] + start;
       const int64_t size = std::min(row, length - start);
-      if (inner == 1) {
-#pragma omp simd
-        for (int64_t c = 0; c < size; ++c) totals[c] += columns[c];
-      } else {
-        for (int64_t c = 0, i = 0; i < size; ++c, i += inner) {
-          Lanes<A> sum{};
-          for_each_vector<Lanes<A>>(i, std::min(i + inner, size),
-                                    [&](int64_t k, int n) FASTREG_LAMBDA {
-                                      sum += first_lanes(n, load(columns + k), Lanes<A>{});
-                                    });
-          totals[c] += sum_lanes(widen_sum(sum));
-        }
-      }
+      add_planes(columns, size, inner, totals);
     }
   }
   std::fill((*this)[0], (*this)[count_], 0);

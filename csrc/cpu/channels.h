@@ -43,6 +43,8 @@ struct Group {
   int64_t far(int64_t item_bytes) const {
     return tile.count > 1 ? tile.length : kLeadBytes / item_bytes;
   }
+  // Whether a byte of the mask can have bits of two groups.
+  bool cuts_bytes() const { return tile.count > 1 && tile.stride % 8; }
   int64_t parts() const { return ceil_div(tile.length, part_length); }
   Tile part(int64_t index) const {
     const int64_t skip = index * part_length;
@@ -53,6 +55,15 @@ struct Group {
                                  : (t.begin - tile.begin) % (tile.count > 1 ? tile.stride : period);
   }
 };
+
+// Calls f(inner) with a constant, if planes are so short that a vector should go across them, and
+// says whether it did. The compiler then knows which lanes to move.
+template <class F>
+FASTREG_INLINE bool with_short_planes(int64_t inner, F f) {
+  return [&]<int... N>(std::integer_sequence<int, N...>) FASTREG_LAMBDA {
+    return ((inner == N && (f(std::integral_constant<int, N>{}), true)) || ...);
+  }(std::integer_sequence<int, 1, 2, 3, 4>{});
+}
 
 // What a walk's body does beside its arithmetic.
 struct Needs {

@@ -107,8 +107,7 @@ void forward(const DropoutForward& a) {
   const Source<X> source{static_cast<const X*>(a.x.data), a.gaps};
   const auto* residual = static_cast<const Y*>(a.residual.data);
   const bool drops = a.mask.bits || a.path.uniform;
-  const Stream apart = drops ? Stream::Training : Stream::Inference;
-  const Output<Y> y(a.y, a.numel, a.y.data == a.x.data ? Stream::InPlace : apart);
+  const Output<Y> y(a.y, a.numel, drops ? Stream::Training : Stream::Inference, a.x.data);
   if (!a.bias && !a.activation.kind) return drop_all(a.numel, source, residual, y, a.mask, a.path);
 
   const SpreadPath spread(a.path);
@@ -143,8 +142,7 @@ void backward(const DropoutBackward& a) {
   using A = Arithmetic<X>;
   const auto* x = static_cast<const X*>(a.x.data);
   const auto* grad_y = static_cast<const Y*>(a.grad_y.data);
-  const Output<X> grad_x(a.grad_x, a.numel,
-                         a.grad_x.data == grad_y ? Stream::InPlace : Stream::Training);
+  const Output<X> grad_x(a.grad_x, a.numel, Stream::Training, grad_y);
   if (!a.grad_bias && !a.activation.kind) {
     return drop_all<Y, X>(a.numel, {grad_y, a.gaps}, nullptr, grad_x, a.mask, a.path);
   }

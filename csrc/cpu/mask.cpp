@@ -5,7 +5,6 @@
 namespace fastreg::cpu {
 namespace {
 
-constexpr int kBatch = 4;  // vectors of counters in flight
 constexpr int kBatchBytes = kBatch * kLanes<uint32_t>;
 
 // GCC's own conversion goes lane by lane below AVX-512.
@@ -50,7 +49,8 @@ void draw_mask(const Mask& mask, int64_t begin, int64_t end) {
   uint8_t* const bits = mask.bits;
   const int64_t last = ceil_div(end, 8);
   uint8_t tail[kBatchBytes];
-  for (int64_t byte = begin / 8; byte < last; byte += kBatchBytes) {
+  if (!mask.draw) std::fill(bits + begin / 8, bits + last, 0xff);
+  for (int64_t byte = begin / 8; mask.draw && byte < last; byte += kBatchBytes) {
     const bool whole = byte + kBatchBytes <= last;
     draw_batch(key, threshold, byte, whole ? bits + byte : tail);
     if (!whole) std::memcpy(bits + byte, tail, last - byte);

@@ -1,22 +1,46 @@
 // Dropping elements and samples, one vector at a time.
 #pragma once
 
+#include <atomic>
+
 #include "cpu/memory.h"
 
 namespace fastreg::cpu {
 
-// Draws the bits of elements [begin, end). `begin` is a multiple of 8, and so is `end` unless it
-// is the end of the mask.
+// Draws the bits of elements [begin, end), or sets them if nothing is dropped. `begin` is a
+// multiple of 8, and so is `end` unless it is the end of the mask.
 void draw_mask(const Mask& mask, int64_t begin, int64_t end);
 
-// A vector's position `i` is a multiple of 8, or of its number of lanes.
-template <class A>
+// The n bits from position i, where other threads may be writing to the rest of their bytes.
+FASTREG_INLINE uint32_t read_bits(uint8_t* mask, int64_t i, int n) {
+  const auto byte = [mask](int64_t at) FASTREG_LAMBDA {
+    return std::atomic_ref(mask[at >> 3]).load(std::memory_order_relaxed);
+  };
+  const int64_t last = i + n - 1;
+  return (byte(i) | byte(std::min(i + 8, last)) << 8 | byte(last) << 16) >> (i & 7);
+}
+
+// Clears those of them that are set in `bits`.
+FASTREG_INLINE void clear_bits(uint8_t* mask, int64_t i, int n, uint32_t bits) {
+  auto* word = reinterpret_cast<uint32_t*>(mask) + (i >> 5);
+  for (uint64_t rest = uint64_t{bits & ((1u << n) - 1)} << (i & 31); rest; rest >>= 32) {
+    std::atomic_ref(*word++).fetch_and(~rest, std::memory_order_relaxed);
+  }
+}
+
+// A vector's position `i` is a multiple of 8, or of its number of lanes. With kAnywhere it need not
+// be if the walk `cuts_bytes`: draw_mask must then have run, even for a gate alone.
+template <class A, bool kAnywhere = false>
 class MaskLanes {
   using V = Lanes<A>;
 
  public:
-  explicit MaskLanes(const Mask& mask)
-      : bits_(mask.bits), scale_(keep_scale(mask.p)), drops_(mask.p > 0), gates_(mask.gate) {}
+  explicit MaskLanes(const Mask& mask, bool cuts_bytes = false)
+      : bits_(mask.bits),
+        scale_(keep_scale(mask.p)),
+        drops_(mask.p > 0),
+        gates_(mask.gate),
+        cuts_bytes_(cuts_bytes) {}
 
   // A multiplication and not a selection, so that a dropped NaN or Inf shows.
   FASTREG_INLINE V drop(int64_t i, int n, V v) const {
@@ -28,9 +52,7 @@ class MaskLanes {
   FASTREG_INLINE V forward(int64_t i, int n, const Act& activation, V z) const {
     V y = activation.value(z);
     if (drops_) y = drop(i, n, y);
-    if constexpr (Act::kGate) {
-      if (gates_) save_gate(i, n, activation, z, drops_ ? get(i, n) : (1u << n) - 1);
-    }
+    if constexpr (Act::kGate) save_gate(i, n, activation, z, drops_);
     return y;
   }
 
@@ -38,14 +60,21 @@ class MaskLanes {
     return drops_ ? drop(i, n, g) : bits_ ? where_open(i, n, g) : g;
   }
 
-  FASTREG_INLINE void save_gate(int64_t i, int n, const Gate<V>& gate, V z, uint32_t kept) const {
-    put(i, n, kept & ~gate.closed(z, [](V a, V b) FASTREG_LAMBDA { return bits_at_most(a, b); }));
+  FASTREG_INLINE void save_gate(int64_t i, int n, const Gate<V>& gate, V z, bool drawn) const {
+    if (!gates_) return;
+    const uint32_t closed =
+        gate.closed(z, [](V a, V b) FASTREG_LAMBDA { return bits_at_most(a, b); });
+    if (kAnywhere && cuts_bytes_) [[unlikely]]
+      return clear_bits(bits_, i, n, closed);
+    put(i, n, (drawn ? get(i, n) : (1u << n) - 1) & ~closed);
   }
 
   FASTREG_INLINE V where_open(int64_t i, int n, V g) const { return where_bits(get(i, n), g); }
 
  private:
   FASTREG_INLINE uint32_t get(int64_t i, int n) const {
+    if (kAnywhere && cuts_bytes_) [[unlikely]]
+      return read_bits(bits_, i, n);
     const uint8_t* byte = bits_ + (i >> 3);
     if constexpr (kWidth<A> < 8) return *byte >> (i & 7);
     if (kWidth<A> == 8 || n <= 8) return *byte;
@@ -70,7 +99,7 @@ class MaskLanes {
 
   uint8_t* bits_;
   A scale_;
-  bool drops_, gates_;
+  bool drops_, gates_, cuts_bytes_;
 };
 
 // The same path. Where a vector would meet several samples, their draws are repeated so that each

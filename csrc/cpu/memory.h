@@ -115,7 +115,7 @@ FASTREG_INLINE Wide<T> read_ahead(const T* array, int64_t i, int n) {
 enum class Stream : int64_t {
   Training = 8 << 20,
   Inference = 32 << 20,  // with nothing else to keep, more stays in cache for the next layer
-  InPlace = INT64_MAX,
+  Never = INT64_MAX,
 };
 
 template <class T, class V = Wide<T>>
@@ -123,12 +123,14 @@ class Output {
   using Format = detail::Format<T, V>;
 
  public:
-  Output(Array array, int64_t numel, Stream from = Stream::Training,
+  // An array that is its loop's `input` too has been read into the caches anyway.
+  Output(Array array, int64_t numel, Stream from = Stream::Training, const void* input = nullptr,
          int64_t ahead = kLeadBytes / sizeof(T))
       : data_(static_cast<T*>(array.data)),
         ahead_(ahead),
-        misfit_(numel * int64_t{sizeof(T)} >= int64_t(from) ? sizeof(typename Format::Stored) - 1
-                                                            : -1) {}
+        misfit_(numel * int64_t{sizeof(T)} >= int64_t(from) && data_ != input
+                    ? sizeof(typename Format::Stored) - 1
+                    : -1) {}
 
   explicit operator bool() const { return data_ != nullptr; }
 
@@ -185,11 +187,13 @@ FASTREG_INLINE int64_t count_scalars(int64_t count, F f) {
 template <class To, class From>
 void convert(To* to, const From* from, int64_t count) {
   if constexpr (std::is_same_v<Arithmetic<To>, Arithmetic<From>>) {
-    for_each_vector<Wide<To>>(
-        0, count, [=](int64_t i, int n) FASTREG_LAMBDA { store(to + i, load(from + i, n), n); });
+    for_each_vector<Wide<To>>(0, count, [=](int64_t i, int n) FASTREG_LAMBDA {
+      prefetch(to, i + kLeadBytes / sizeof(To));
+      store(to + i, read_ahead(from, i, n), n);
+    });
   } else {
-#pragma omp simd
-    for (int64_t i = 0; i < count; ++i) to[i] = static_cast<To>(double(from[i]));
+    for_each_scalar(count,
+                    [=](int64_t i) FASTREG_LAMBDA { to[i] = static_cast<To>(double(from[i])); });
   }
 }
 

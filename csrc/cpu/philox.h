@@ -34,13 +34,14 @@ FASTREG_INLINE fastreg::Product<fastreg::cpu::Vec<uint32_t>> fastreg::multiply_w
 
 namespace fastreg::cpu {
 
-// Fills N vectors with the outputs of the counters from `first` on, one in each lane.
-template <int N>
-FASTREG_INLINE void draw_words(Key key, uint64_t first, Words<Vec<uint32_t>> (&words)[N]) {
+inline constexpr int kBatch = 4;  // vectors of counters in flight
+
+// Fills the vectors with the outputs of the counters from `first` on, one in each lane.
+FASTREG_INLINE void draw_words(Key key, uint64_t first, Words<Vec<uint32_t>> (&words)[kBatch]) {
   using U = Vec<uint32_t>;
   const uint32_t low = first, high = first >> 32;
   FASTREG_UNROLL
-  for (int b = 0; b < N; ++b) {
+  for (int b = 0; b < kBatch; ++b) {
     const U own = lane_numbers<U>() + b * kLanes<uint32_t> + low;
     words[b] = mask_counter(key, own, high - U(own < low));  // true is -1
   }

@@ -187,7 +187,7 @@ FASTREG_DEVICE Statistics<Arithmetic<T>> record(const BatchNormForward& a, const
   const Moments m = settle(a, b, pivot, count);
   const auto s = Statistics<Arithmetic<T>>::of(m, a.eps);
   if (b.tile.part != 0) return s;
-  b.saved(0) = s.mean_high, b.saved(1) = s.mean_low, b.saved(2) = s.invstd;
+  if (a.statistics) b.saved(0) = s.mean_high, b.saved(1) = s.mean_low, b.saved(2) = s.invstd;
   if (a.pool.own) PoolEntry{count, m.mean(), m.variance}.put(a.pool.own, b.plan.channels, c);
   if (a.training && count > 1) {
     const double momentum = a.cumulative ? 1.0 / *a.batches : a.momentum;

@@ -94,9 +94,7 @@ Tensor moments(const Tensor& x, const MaybeTensor& batches, at::IntArrayRef dim_
     return own.zero_();
   }
   const Inputs inputs(layout, x.scalar_type(), x, {}, {}, {}, {});
-  const Tensor unused = empty_row(x, arithmetic_type(x.scalar_type()));
-  BatchNormForward call{
-      inputs.describe(layout, e, true, output(unused), {}, {writable<double>(own)})};
+  BatchNormForward call{inputs.describe(layout, e, true, {}, {}, {writable<double>(own)})};
   call.batches = has(batches) ? writable<int64_t>(*batches) : nullptr;
   call.eps = 1;
   Launcher(x.device()).run(&Backend::batch_norm_forward, call);
@@ -105,16 +103,17 @@ Tensor moments(const Tensor& x, const MaybeTensor& batches, at::IntArrayRef dim_
 
 // Returns y, the statistics and the mask. Evaluation passes `fixed_mean` and `fixed_var`, which
 // the schema does not declare as written; training passes the running ones, if it has any.
-// `pooled` is what moments() returned on every rank.
+// `pooled` is what moments() returned on every rank. The statistics, and a ReLU's gate in the mask,
+// are kept only `for_backward`.
 std::tuple<Tensor, Tensor, Tensor> forward(
     const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
     const MaybeTensor& batches, const MaybeTensor& fixed_mean, const MaybeTensor& fixed_var,
     const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& residual,
     const MaybeTensor& key, const MaybeTensor& path, const MaybeTensor& pooled,
-    std::optional<double> momentum, double eps, FASTREG_EPILOGUE_PARAMETERS) {
+    std::optional<double> momentum, double eps, FASTREG_EPILOGUE_PARAMETERS, bool for_backward) {
   const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
   const Check check{kName, x};
-  const bool training = !has(fixed_mean), gate = gate_in_mask(e, residual);
+  const bool training = !has(fixed_mean), gate = for_backward && gate_in_mask(e, residual);
   const MaybeTensor& mean = training ? running_mean : fixed_mean;
   const MaybeTensor& variance = training ? running_var : fixed_var;
   check_inputs(check, weight, bias, residual, e);
@@ -124,16 +123,16 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   const Layout layout(x, dim_order);
   const at::ScalarType type = promoted(x, x.scalar_type(), residual);
   const Tensor y = layout.empty(type);
-  const Tensor statistics = empty_row(x, arithmetic_type(type));
+  const Tensor statistics = for_backward ? empty_row(x, arithmetic_type(type)) : Tensor();
   const Tensor bits = Epilogue::empty_mask(x, p > 0 || gate);
   if (x.is_meta()) return {y, statistics, bits};
   if (x.numel() == 0) {
     if (!has(pooled) && has(batches)) backed(*batches).add_(1);
     if (has(pooled) && x.size(1) > 0) {  // the running statistics follow the other ranks' batches
       forward(x.new_zeros({1, x.size(1)}), running_mean, running_var, batches, {}, {}, {}, {}, {},
-              {}, {}, pooled, momentum, eps, {0, 1}, "none", 0, 0, 0, true);
+              {}, {}, pooled, momentum, eps, {0, 1}, "none", 0, 0, 0, true, false);
     }
-    return {y, statistics.zero_(), bits};
+    return {y, zeroed(statistics), bits};
   }
 
   const bool updates = training && has(mean);
@@ -268,12 +267,13 @@ Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeT
     static const auto own = find_op<decltype(moments)>("fastreg::_batch_norm_moments");
     pooled = all_gather(call_kernel(own, x, batches, dim_order), group, ranks);
   }
+  const bool history = needs_grad({x, weight, bias, residual});
   const auto [y, statistics, mask] =
       call_kernel(kernel, x, training ? running_mean : none, training ? running_var : none,
                   training ? batches : none, training ? none : running_mean,
                   training ? none : running_var, weight, bias, residual, draws.key, draws.path,
-                  pooled, momentum, eps, FASTREG_EPILOGUE_FIELDS());
-  if (needs_grad({x, weight, bias, residual})) {
+                  pooled, momentum, eps, FASTREG_EPILOGUE_FIELDS(), history);
+  if (history) {
     const bool recomputes = e.parsed_activation().kind && !gate_in_mask(e, residual);
     History<Backward>::attach(
         y, {x, weight, bias, residual},
@@ -295,7 +295,7 @@ TORCH_LIBRARY_FRAGMENT(fastreg, m) {
       "(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
       "Tensor(c!)? batches, Tensor? fixed_mean, Tensor? fixed_var, Tensor? weight, "
       "Tensor? bias, Tensor? residual, Tensor? key, Tensor? path, Tensor? pooled, float? momentum, "
-      "float eps, " FASTREG_EPILOGUE_SCHEMA ") -> (Tensor, Tensor, Tensor)",
+      "float eps, " FASTREG_EPILOGUE_SCHEMA ", bool for_backward=True) -> (Tensor, Tensor, Tensor)",
       TORCH_FN(batch_norm_op::forward));
   define_kernel(m, "_batch_norm_moments",
                 "(Tensor x, Tensor(a!)? batches, int[] dim_order) -> Tensor",

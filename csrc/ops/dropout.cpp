@@ -38,9 +38,8 @@ std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
   if (x.is_meta() || x.numel() == 0) return {y, bits};
 
   Launcher launcher(x.device());
-  const at::ScalarType x_type = kernel_input_type(x.scalar_type(), type);
-  const Gaps gaps = launcher.reads_gaps() && x_type == x.scalar_type() ? layout.gaps(x) : Gaps{};
-  const Held dense_x = gaps.length ? Held::borrowed(x) : layout.arrange(x, x_type, y);
+  const auto [dense_x, gaps] =
+      layout.arrange(x, kernel_input_type(x.scalar_type(), type), y, launcher.reads_gaps());
   const Held dense_residual = layout.arrange(residual, type);
   const Held dense_bias = contiguous(bias), path = contiguous(draws.path),
              key = contiguous(draws.key);
@@ -87,10 +86,8 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const MaybeTensor& x,
   if (grad.numel() == 0) return {grad_x, zeroed(grad_bias)};
 
   Launcher launcher(grad.device());
-  const Gaps gaps =
-      launcher.reads_gaps() && !parsed.kind && !bias_type ? layout.gaps(grad) : Gaps{};
-  const Held dense_grad =
-      gaps.length ? Held::borrowed(grad) : layout.arrange(grad, grad.scalar_type(), grad_x);
+  const auto [dense_grad, gaps] = layout.arrange(
+      grad, grad.scalar_type(), grad_x, launcher.reads_gaps() && !parsed.kind && !bias_type);
   const Held dense_x = layout.arrange(x, grad_x.scalar_type());
   const Held dense_bias = contiguous(bias), bits = contiguous(mask), uniform = contiguous(path);
   launcher.run(&Backend::dropout_backward,

@@ -192,13 +192,33 @@ class Layout {
   Axis axis(int64_t dim) const { return {x_.size(dim), strides_[dim].expect_int()}; }
 
   bool holds(const Tensor& t) const {
-    if (t.sizes() != x_.sizes()) return false;
-    for (int64_t dim = 0; dim < t.dim(); ++dim) {
-      if (t.size(dim) != 1 && t.stride(dim) != strides_[dim].expect_int()) return false;
+    const at::IntArrayRef sizes = t.sizes(), strides = t.strides();
+    if (sizes != x_.sizes()) return false;
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      if (sizes[dim] != 1 && strides[dim] != strides_[dim].expect_int()) return false;
     }
     return true;
   }
 
+  // `t` itself if it has this layout and dtype, else a copy that does. The copy is made in `spare`
+  // if that has the dtype.
+  Held arrange(TensorRef t, at::ScalarType type, const Tensor& spare = {}) const {
+    if (!t->defined() || (t->scalar_type() == type && holds(*t))) return Held::borrowed(*t);
+    const bool reuses = spare.defined() && spare.scalar_type() == type;
+    return Held::owned(std::in_place, (reuses ? spare : empty(type)).copy_(backed(*t)));
+  }
+
+  // The same, but if the kernel `reads_gaps`, `t` itself may have some.
+  std::pair<Held, Gaps> arrange(const Tensor& t, at::ScalarType type, const Tensor& spare,
+                                bool reads_gaps) const {
+    if (t.scalar_type() == type) {
+      if (holds(t)) return {Held::borrowed(t), {}};
+      if (const Gaps found = gaps(t); reads_gaps && found.length) return {Held::borrowed(t), found};
+    }
+    return {arrange(t, type, spare), {}};
+  }
+
+ private:
   // The gaps of `t`, if they are all that sets it apart from this layout and its rows are not tiny.
   Gaps gaps(const Tensor& t) const {
     Gaps gaps;
@@ -211,15 +231,6 @@ class Layout {
     return gaps.length >= 4 ? gaps : Gaps{};
   }
 
-  // `t` itself if it has this layout and dtype, else a copy that does. The copy is made in `spare`
-  // if that has the dtype.
-  Held arrange(TensorRef t, at::ScalarType type, const Tensor& spare = {}) const {
-    if (!t->defined() || (t->scalar_type() == type && holds(*t))) return Held::borrowed(*t);
-    const bool reuses = spare.defined() && spare.scalar_type() == type;
-    return Held::owned(std::in_place, (reuses ? spare : empty(type)).copy_(backed(*t)));
-  }
-
- private:
   const Tensor& x_;
   at::IntArrayRef order_;
   c10::SymDimVector strides_;

@@ -67,13 +67,13 @@ class Effects:
     def memory(self, *arguments: Any) -> Memory:
         """The storages of the nodes among `arguments`."""
         values = tree_leaves([example(argument) for argument in arguments])
-        storages = [t.untyped_storage()._cdata for t in values if _has_storage(t)]
+        storages = [t.untyped_storage()._cdata for t in values if is_plain(t)]
         return {self._aliases.get(storage, storage) for storage in storages}
 
     def tensor(self, argument: Any) -> Tensor | None:
         """A node's fake value, if that is a plain tensor whose shape can be trusted."""
         value = example(argument)
-        return value if _has_storage(value) and not self.memory(argument) & self._reshaped else None
+        return value if is_plain(value) and not self.memory(argument) & self._reshaped else None
 
     def written(self, node: Node) -> Memory | None:
         """What a node writes to. None if that is unknown, or if it may switch a mode."""
@@ -83,7 +83,7 @@ class Effects:
         if name is None or (example(node) is None and name != "setitem"):
             return None
         values = tree_leaves([example(argument) for argument in node.all_input_nodes])
-        if any(isinstance(value, Tensor) and not _has_storage(value) for value in values):
+        if any(isinstance(value, Tensor) and not is_plain(value) for value in values):
             return None
         if name in _STATISTICS and node.target is not torch.batch_norm and not node.kwargs:
             return self.memory(*node.args[_STATISTICS[name]])
@@ -143,7 +143,7 @@ def between(first: Node, last: Node) -> list[Node]:
     return nodes
 
 
-def _has_storage(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     return (
         type(value) is FakeTensor
         and value.layout is torch.strided

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from fastreg import _batch_norm, _dropout
 from fastreg._compile.calls import full_name
 from fastreg._compile.chains import Chain, Planner
+from fastreg._compile.steps import passed_on
 
 _FUNCTIONS = {"batch_norm": _batch_norm.fused, "dropout": _dropout.fused}
 
@@ -22,6 +23,11 @@ def rewrite(module: GraphModule, traceable: bool) -> None:
             _really_checkpoint(node, body)
     for chain in Planner(module.graph).chains:
         _replace(chain, traceable)
+    # Only now: the fake values after such a call do not show that they share its input's memory.
+    for node in module.graph.nodes:
+        if not traceable and (x := passed_on(node)):
+            node.replace_all_uses_with(x)
+            module.graph.erase_node(node)
     module.graph.lint()
     module.recompile()
 

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fastreg._arguments import dense_order
 from fastreg._compile.calls import bind, example, is_in_place, name_of
-from fastreg._compile.effects import is_counter
+from fastreg._compile.effects import is_counter, is_plain
 
 # A function that gives a result's dimension order, and the node to call it on.
 Layout = tuple[Callable[[Tensor], Sequence[int]], Node]
@@ -85,12 +85,25 @@ def _activation(node: Node) -> Iterator[Step]:
         yield Step(("activation",), found["input"], node, {"activation": name, "slope": slope})
 
 
-def _dropout(node: Node) -> Iterator[Step]:
+def _dropout_call(node: Node) -> tuple[Any, float] | None:
+    """A dropout's input, and the probability that is in force."""
     flag = "training" if node.target is torch.nn.functional.dropout else "train"
     found = bind(node, f"input p {flag} inplace", p=0.5, training=True)
-    # Otherwise it returns its input.
-    if found and found[flag] and isinstance(found["p"], int | float) and found["p"] > 0:
-        yield Step(("dropout",), found["input"], node, {"p": found["p"]})
+    if not found or not isinstance(found["p"], int | float) or isinstance(found[flag], Node):
+        return None
+    return found["input"], found["p"] if found[flag] else 0
+
+
+def _dropout(node: Node) -> Iterator[Step]:
+    x, p = _dropout_call(node) or (None, 0)
+    if p > 0:
+        yield Step(("dropout",), x, node, {"p": p})
+
+
+def passed_on(node: Node) -> Node | None:
+    """The input of a dropout that is off, which returns that very tensor."""
+    call = _dropout_call(node) if name_of(node) == "dropout" else None
+    return call[0] if call and call[1] == 0 and is_plain(example(call[0])) else None
 
 
 def _operands(node: Any, *names: str) -> list[tuple[Any, Any]]:

@@ -155,7 +155,8 @@ def _statistics_kernel(
     invstd = 1 / tl.sqrt(variance + tl.full((), eps, tl.float64))
     saved = mean, (pivot - mean + excess).to(A), invstd.to(A)
     gain, shift = _coefficients(saved, weight, bias, c, valid)
-    _put(statistics, c, valid, size, saved)
+    if statistics is not None:
+        _put(statistics, c, valid, size, saved)
     _put(table, c, valid, size, (mean, gain, shift))
 
 
@@ -223,7 +224,7 @@ def forward(
     if training and pool[1] is None:
         sums = channels.partial_sums(2, size, tiles)
         _moments_kernel[tiles.grid](x, batches, sums, inner, **tiles.arguments, A=wide)
-    table = torch.empty(3, size, dtype=statistics.dtype, device=DEVICE)
+    table = torch.empty(3, size, dtype=torch.promote_types(x.dtype, torch.float32), device=DEVICE)
     grid, count = channels.channel_launch(size)
     _statistics_kernel[grid](
         x, weight, bias, running_mean, running_var, batches if cumulative else None,
