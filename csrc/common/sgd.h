@@ -14,7 +14,8 @@ struct SgdOptions {
 
 // Whether SgdRule::step may be told kCommon.
 FASTREG_INLINE bool is_common(const SgdOptions& o, bool first) {
-  return !(first && o.momentum != 0) && !o.decoupled && !o.proximal;
+  return !(first && o.momentum != 0) && !o.decoupled && !o.proximal && !o.maximize &&
+         o.dampening == 0;
 }
 
 // A weight is `value + rest`. `rest` is what 16-bit storage could not hold, and the step is added
@@ -65,11 +66,11 @@ struct SgdRule {
   template <bool kCommon = false>
   FASTREG_INLINE Weight<V> step(Weight<V> w, V grad, V& buffer) const {
     const V before = w.total();
-    V g = grad * sign;
+    V g = kCommon ? grad : grad * sign;
     if (has_l2) g = madd(before, splat<V>(l2), g);
     if (has_l1) g += where(before > 0, splat<V>(l1), where(before < 0, splat<V>(-l1), V{}));
     if (has_momentum) {
-      buffer = !kCommon && first ? g : madd(g, splat<V>(intake), buffer * momentum);
+      buffer = !kCommon && first ? g : madd(buffer, splat<V>(momentum), kCommon ? g : g * intake);
       g = nesterov ? madd(buffer, splat<V>(momentum), g) : buffer;
     }
     if (!kCommon && has_decay) g = madd(before, splat<V>(decay), g);
