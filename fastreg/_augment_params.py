@@ -1,6 +1,7 @@
 """The random draws of an augmentation, which the kernels apply."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -29,6 +30,15 @@ _OWNERS = [name for name, values in FIELDS.items() for _ in values]
 COLUMN = {name: _OWNERS.index(name) for name in FIELDS}
 
 
+@lru_cache(maxsize=256)
+def constant(
+    values: tuple[object, ...], device: torch.device, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Cached, since a copy to a GPU would wait for it."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)
+
+
 @dataclass(frozen=True, eq=False)
 class AugmentParams:
     """One row of draws for each image. Each field is a view of `table`, and may be written to.
@@ -54,11 +64,13 @@ class AugmentParams:
 
     def own_share(self, height: int, width: int) -> Tensor:
         """How much of each output image is its own, once CutMix's box is clipped to the image."""
-        top, left, bottom, right = self.cutmix.ceil().clamp_(min=0).unbind(1)
-        rows = (bottom.clamp(max=height) - top).clamp_(min=0)
-        columns = (right.clamp(max=width) - left).clamp_(min=0)
+        device = self.table.device
+        size = constant((height, width), device)
+        corners = self.cutmix.view(-1, 2, 2).ceil().clamp_(constant((0,), device), size)
+        starts, ends = corners.unbind(1)
+        rows, columns = (ends - starts).relu_().div_(size).unbind(1)
         own = self.mixup
-        return torch.addcmul(own, own, rows * columns / (height * width), value=-1)
+        return torch.addcmul(own, own, rows * columns, value=-1)
 
 
 torch.serialization.add_safe_globals([AugmentParams])

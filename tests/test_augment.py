@@ -104,6 +104,22 @@ def test_matches_torchvision(shape, trim, steps, source, dtype, form):
     assert_close(batch, by_torchvision(images, params, size, mean, std), scale, torch.float32)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("form", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("shape", [(4, 3, 251, 203), (3, 1, 1500, 77), (3, 5, 17, 1001)], ids=str)
+def test_bands_of_a_large_image_join_up(shape, form, dtype):
+    """A CPU takes such images some rows at a time, unless one of the batch is warped."""
+    names = ["hflip", "brightness", "erase", "mixup", "cutmix", *["hue"] * (shape[1] == 3)]
+    steps = {name: STEPS[name] for name in names}
+    augment = Augment(**steps, padding=(3, shape[2] // 3), cutout=60, noise=0.1, dtype=dtype)
+    images = in_form(random_images(shape), form)
+    params = augment.sample(images)
+    banded = augment(images, params=params)
+    params.angle[0] = 10
+    assert torch.equal(banded[2:], augment(images, params=params)[2:])
+
+
 def test_the_layout_is_kept():
     images = random_images((4, 3, 8, 8))
     assert Augment(hflip=0.5)(images).is_contiguous()
@@ -223,6 +239,7 @@ def test_the_draws_have_torchvisions_distributions():
         ),
         ({"hue": 0.1}, (2, 2, 8, 8), None, "hue needs 1 or 3 channels, got 2"),
         ({"num_classes": 3}, (2, 3, 8, 8), [0, 3], r"labels must be in \[0, 3\), got 0 to 3"),
+        ({"num_classes": 3}, (2, 3, 8, 8), [-1, 2], r"labels must be in \[0, 3\), got -1 to 2"),
         ({"num_classes": 3}, (2, 3, 8, 8), [0], "labels must be of shape"),
         ({"mixup": 1}, (2, 3, 8, 8), [0, 1], "needs num_classes"),
         ({"mixup": 1, "num_classes": 2}, (2, 3, 8, 8), None, "need the labels"),

@@ -132,11 +132,42 @@ def test_every_plan(shape, form, dtype):
     check(shape, dtype, ACTIVATIONS[2], [form] * 3, residual=dtype, p=0.3, path_p=0.2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("shape", [(5, 9003), (3, 3001, 3), (2, 2101, 2, 2), (7, 4099, 2)], ids=str)
+def test_wide_rows_that_end_inside_a_byte_of_the_mask(shape, training, dtype):
+    for p in 0, 0.3:
+        check(
+            shape, dtype, ACTIVATIONS[1], ["contiguous"] * 3, training=training, residual=dtype, p=p
+        )
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("activation", [None, "relu", "relu6", "silu"])
+@pytest.mark.parametrize("shape", [(5, 9003), (6, 5, 9, 9)], ids=str)
+def test_inference_gives_the_same_bits(shape, activation, training):
+    x, residual, weight = leaf(torch.randn(shape) * 4), torch.randn(shape), torch.randn(shape[1])
+    found = []
+    for grad in True, False:
+        running = [weight.cos(), weight.exp()]
+        with torch.set_grad_enabled(grad):
+            for p in 0, 0.3:
+                options = {"activation": activation, "dropout": p, "generator": generator(1)}
+                y = fastreg.batch_norm(
+                    x, *running, weight, None, training, residual=residual, **options
+                )
+                found.append([y, *(t.clone() for t in running)])
+    torch.testing.assert_close(found[:2], found[2:], rtol=0, atol=0)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("form", ["contiguous", "channels_last"])
 def test_outputs_too_large_for_the_caches(form, dtype):
-    check((9, 48, 100, 101), dtype, ACTIVATIONS[1], [form] * 3, residual=dtype)
+    for training in True, False:
+        check(
+            (9, 48, 100, 101), dtype, ACTIVATIONS[1], [form] * 3, residual=dtype, training=training
+        )
 
 
 @all_layouts
@@ -323,7 +354,7 @@ def test_one_gradient_alone(needs, training, activation):
 
 
 @pytest.mark.parametrize("form", ["contiguous", "channels_last"])
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES, (5, 9003)], ids=str)
 def test_any_thread_count_gives_the_same_bits(shape, form, threads, backend):
     if backend == "reference":
         pytest.skip("torch's own sums depend on the thread count")

@@ -1,4 +1,4 @@
-// Each thread takes whole images, and carries one through all its steps while it is in cache.
+// A thread carries an image, or a band of a large one, through all its steps while it is in cache.
 #include "cpu/augment.h"
 
 #include <optional>
@@ -13,18 +13,19 @@ namespace {
 // Calls f(channel, offset, length) for each row of a box. A pixel is inside from top to before
 // bottom.
 template <class F>
-void for_each_row(const Augment& a, Box box, F f) {
+void for_each_row(const Band& a, Box box, F f) {
   if (!(box.top < box.bottom && box.left < box.right)) return;
-  const auto edge = [](float at, int64_t size) { return whole(std::ceil(at), 0, size); };
-  const int64_t left = edge(box.left, a.width), length = edge(box.right, a.width) - left;
-  const int64_t top = edge(box.top, a.height), bottom = edge(box.bottom, a.height);
+  const auto column = [&](float at) { return whole(std::ceil(at), 0, a.width); };
+  const auto row = [&](float at) { return whole(std::ceil(at), a.top, a.top + a.height) - a.top; };
+  const int64_t left = column(box.left), length = column(box.right) - left;
+  const int64_t top = row(box.top), bottom = row(box.bottom);
   for (int64_t c = 0; c < a.channels; ++c) {
     for (int64_t y = top; y < bottom; ++y) f(c, y * a.width + left, length);
   }
 }
 
 // Every step before the mixing.
-void prepare(const Augment& a, int64_t image, Geometry& geometry, const Picture& picture) {
+void prepare(const Band& a, int64_t image, Geometry& geometry, const Picture& picture) {
   const Draw& d = a.draws[image];
   geometry.apply(image, picture);
   adjust_colours(a, d, picture);
@@ -41,7 +42,7 @@ bool mixes(const Draw& d) {
 }
 
 // `own` stays as it is, to be the next image's partner.
-void mix(const Augment& a, const Draw& d, const Picture& own, const Picture& partner,
+void mix(const Band& a, const Draw& d, const Picture& own, const Picture& partner,
          const Picture& to) {
   const int64_t pixels = a.height * a.width;
   for (int64_t c = 0; c < a.channels; ++c) {
@@ -58,17 +59,19 @@ void mix(const Augment& a, const Draw& d, const Picture& own, const Picture& par
                [&](int64_t c, int64_t i, int64_t n) { std::copy_n(partner[c] + i, n, to[c] + i); });
 }
 
-// `end` is where this thread's part of the output ends. Up to there a whole vector is stored, which
-// is quicker than part of one: what comes next overwrites the excess.
+// `last` is the image before which this thread stops.
 template <class T>
-void normalize(const Augment& a, int64_t image, const Picture& picture, int64_t end) {
-  const int64_t pixels = a.height * a.width, start = image * a.channels * pixels;
+void normalize(const Band& a, int64_t image, const Picture& picture, int64_t last) {
+  const int64_t pixels = a.height * a.width, plane = a.full_height * a.width;
+  const int64_t start = image * a.channels * plane + a.top * a.width * (a.interleaved ? 3 : 1);
   const auto reader = [&]<class V>(int64_t c, V) FASTREG_LAMBDA {
     return [x = picture[c], mean = a.mean[c], scale = 1 / a.std[c]](int64_t i)
                FASTREG_LAMBDA { return (load_as<V>(x + i) - mean) * scale; };
   };
-  const auto writer = [&]<class V>(V) FASTREG_LAMBDA {
-    return [out = Output<T, V>(a.out, a.count * a.channels * pixels), end](int64_t i, V v)
+  // A whole vector is quicker than part of one, and what comes next may overwrite the excess.
+  const auto writer = [&]<class V>(V, int64_t own_end) FASTREG_LAMBDA {
+    const int64_t end = pixels == plane ? last * a.channels * plane : own_end;
+    return [out = Output<T, V>(a.out, a.count * a.channels * plane), end](int64_t i, V v)
                FASTREG_LAMBDA {
                  if (i + kLanesOf<V> <= end) [[likely]]
                    return out.store(i, v, kLanesOf<V>);
@@ -79,7 +82,7 @@ void normalize(const Augment& a, int64_t image, const Picture& picture, int64_t 
     using V = Vec<float>;
     constexpr int W = kLanes<float>;
     const auto red = reader(0, V{}), green = reader(1, V{}), blue = reader(2, V{});
-    const auto put = writer(V{});
+    const auto put = writer(V{}, start + 3 * pixels);
     for (int64_t i = 0, at = start; i < pixels; i += W, at += 3 * W) {
       const V r = red(i), g = green(i), b = blue(i);
       put(at, interleave<0>(r, g, b));
@@ -89,32 +92,53 @@ void normalize(const Augment& a, int64_t image, const Picture& picture, int64_t 
     return;
   }
   for (int64_t c = 0; c < a.channels; ++c) {
-    for_each_pixel(pixels,
-                   [at = start + c * pixels, x = reader(c, Lanes<float>{}),
-                    put = writer(Lanes<float>{})](int64_t i) FASTREG_LAMBDA { put(at + i, x(i)); });
+    const int64_t at = start + c * plane;
+    for_each_pixel(pixels, [at, x = reader(c, Lanes<float>{}),
+                            put = writer(Lanes<float>{}, at + pixels)](int64_t i)
+                               FASTREG_LAMBDA { put(at + i, x(i)); });
   }
+}
+
+void augment_images(const Band& a, int64_t begin, int64_t end) {
+  Geometry geometry(a);
+  Picture own(a);
+  std::optional<Picture> partner, mixed;
+  if (std::any_of(a.draws + begin, a.draws + end, mixes)) {
+    mixed.emplace(a);
+    prepare(a, (begin + a.count - 1) % a.count, geometry, partner.emplace(a));
+  }
+  for (int64_t image = begin; image < end; ++image) {
+    prepare(a, image, geometry, own);
+    const bool is_mixed = mixes(a.draws[image]);
+    if (is_mixed) mix(a, a.draws[image], own, *partner, *mixed);
+    Types::with(a.out.dtype, [&]<class T>(T) {
+      if constexpr (sizeof(T) < 8) normalize<T>(a, image, is_mixed ? *mixed : own, end);
+    });
+    if (partner) std::swap(own, *partner);
+  }
+}
+
+// Bands have whole vectors, and so keep the alignment of their image.
+int64_t band_height(const Augment& a) {
+  constexpr int64_t kValues = 1 << 15;
+  const auto needs_all = [](const Draw& d) { return d.warps() || d.contrast != 1; };
+  const int64_t bands = a.channels * a.height * a.width / kValues;
+  if (bands < 2 || std::any_of(a.draws, a.draws + a.count, needs_all)) return a.height;
+  return round_up(ceil_div(a.height, bands), kWidth<float>);
 }
 
 }  // namespace
 
 void augment(const Augment& a, Context&) {
-  const int64_t size = a.channels * a.height * a.width;
-  parallel_for(a.count, std::max<int64_t>(kGrain / size, 1), [&](int64_t begin, int64_t end) {
-    Geometry geometry(a);
-    Picture own(a);
-    std::optional<Picture> partner, mixed;
-    if (std::any_of(a.draws + begin, a.draws + end, mixes)) {
-      mixed.emplace(a);
-      prepare(a, (begin + a.count - 1) % a.count, geometry, partner.emplace(a));
-    }
-    for (int64_t image = begin; image < end; ++image) {
-      prepare(a, image, geometry, own);
-      const bool is_mixed = mixes(a.draws[image]);
-      if (is_mixed) mix(a, a.draws[image], own, *partner, *mixed);
-      Types::with(a.out.dtype, [&]<class T>(T) {
-        if constexpr (sizeof(T) < 8) normalize<T>(a, image, is_mixed ? *mixed : own, end * size);
-      });
-      if (partner) std::swap(own, *partner);
+  const int64_t height = band_height(a), bands = ceil_div(a.height, height);
+  const int64_t grain = std::max<int64_t>(kGrain / (a.channels * height * a.width), 1);
+  // One band of all images after another, so that each image's partner is the one just done.
+  parallel_for(bands * a.count, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t k = begin / a.count; k * a.count < end; ++k) {
+      Band band{a, k * height, a.height};
+      band.height = std::min(height, a.height - band.top);
+      augment_images(band, std::max<int64_t>(begin - k * a.count, 0),
+                     std::min(end - k * a.count, a.count));
     }
     finish_stores();
   });

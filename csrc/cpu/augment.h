@@ -6,11 +6,16 @@
 
 namespace fastreg::cpu {
 
-// One image of the output's size, as a plane of floats for each channel. A vector may be stored
+// The same call on some rows of each output image: `height` of them, from `top` on.
+struct Band : Augment {
+  int64_t top, full_height;
+};
+
+// One image's band, as a plane of floats for each channel. A vector may be stored
 // that reaches a little before or after any plane.
 class Picture {
  public:
-  explicit Picture(const Augment& a) : planes_(a.channels, a.height * a.width + 2 * kMargin) {}
+  explicit Picture(const Band& a) : planes_(a.channels, a.height * a.width + 2 * kMargin) {}
   float* operator[](int64_t channel) const { return planes_[channel] + kMargin; }
 
  private:
@@ -26,13 +31,13 @@ inline int64_t whole(float x, int64_t low, int64_t high) {
 // Crops, flips and warps. It keeps working memory, so each thread needs its own.
 class Geometry {
  public:
-  explicit Geometry(const Augment& a) : a_(a) {}
+  explicit Geometry(const Band& a) : a_(a) {}
   void apply(int64_t image, const Picture& to);
 
  private:
   void warp(const Draw& draw, const Picture& picture);
 
-  const Augment& a_;
+  const Band& a_;
   std::unique_ptr<Vec<float, 4>[]> pixels_;
 };
 
@@ -42,9 +47,10 @@ FASTREG_INLINE void for_each_pixel(int64_t pixels, F f) {
   for (int64_t i = 0; i < pixels; i += kWidth<float>) f(i);
 }
 
-void adjust_colours(const Augment& a, const Draw& d, const Picture& picture);
+// Contrast needs the whole image in one band, as a warp does.
+void adjust_colours(const Band& a, const Draw& d, const Picture& picture);
 
 // Adds an image's Gaussian noise, and clips.
-void add_noise(const Augment& a, int64_t image, const Picture& picture);
+void add_noise(const Band& a, int64_t image, const Picture& picture);
 
 }  // namespace fastreg::cpu

@@ -66,7 +66,7 @@ void adjust_rgb(const Draw d, const Planes p, int64_t pixels) {
 
 }  // namespace
 
-void adjust_colours(const Augment& a, const Draw& d, const Picture& picture) {
+void adjust_colours(const Band& a, const Draw& d, const Picture& picture) {
   const int64_t pixels = a.height * a.width;
   if (a.channels == 3) return adjust_rgb(d, {picture[0], picture[1], picture[2]}, pixels);
   const auto blend_plane = [=](float* x, float other, float factor) {

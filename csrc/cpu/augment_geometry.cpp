@@ -45,8 +45,8 @@ struct Window {
   int64_t from;   // the first row that is written, in a plane of the source
   int64_t first;  // where the window starts in a plane of the picture
 
-  Window(const Augment& a, const Draw& draw) {
-    const int64_t top = whole(draw.top, -a.height, a.source_height);
+  Window(const Band& a, const Draw& draw) {
+    const int64_t top = whole(draw.top, -a.full_height, a.source_height) + a.top;
     const int64_t left = whole(draw.left, -a.width, a.source_width);
     const int64_t y0 = std::max<int64_t>(-top, 0), y1 = std::min(a.height, a.source_height - top);
     const int64_t x0 = std::max<int64_t>(-left, 0), x1 = std::min(a.width, a.source_width - left);
@@ -59,7 +59,7 @@ struct Window {
 };
 
 template <class T, bool kInterleaved, bool kNearEnd, bool kFlip>
-void crop(const Augment& a, int64_t image, const Picture& to) {
+void crop(const Band& a, int64_t image, const Picture& to) {
   const Window w(a, a.draws[image]);
   const int64_t width = a.width, pixels = a.height * width;
   if (w.rows <= 0 || w.length <= 0) {
@@ -110,13 +110,13 @@ void crop(const Augment& a, int64_t image, const Picture& to) {
 }
 
 template <class T, bool kInterleaved, bool kNearEnd>
-void crop(const Augment& a, int64_t image, const Picture& to) {
+void crop(const Band& a, int64_t image, const Picture& to) {
   if (a.draws[image].flip != 0) return crop<T, kInterleaved, kNearEnd, true>(a, image, to);
   crop<T, kInterleaved, kNearEnd, false>(a, image, to);
 }
 
 template <class T>
-void crop(const Augment& a, int64_t image, const Picture& to) {
+void crop(const Band& a, int64_t image, const Picture& to) {
   const bool near_end =
       (a.count - image - 1) * a.channels * a.source_height * a.source_width < 3 * W;
   if (near_end) return (a.interleaved ? crop<T, true, true> : crop<T, false, true>)(a, image, to);

@@ -40,9 +40,9 @@ FASTREG_INLINE V sine(V t) {
 
 }  // namespace
 
-void add_noise(const Augment& a, int64_t image, const Picture& picture) {
+void add_noise(const Band& a, int64_t image, const Picture& picture) {
   constexpr int kStep = kBatch * kLanes<uint32_t>, kBlock = 8 * kStep;
-  const int64_t pixels = a.height * a.width;
+  const int64_t pixels = a.height * a.width, before = (image * a.full_height + a.top) * a.width;
   const V sigma = splat<V>(a.draws[image].noise);
   const auto add = [sigma](float* x, V z)
                        FASTREG_LAMBDA { store(x, unit(madd(z, sigma, load(x)))); };
@@ -53,7 +53,7 @@ void add_noise(const Augment& a, int64_t image, const Picture& picture) {
       const int64_t length = std::min<int64_t>(kBlock, pixels - start);
       for (int64_t i = 0; i < length; i += kStep) {
         Words<Vec<uint32_t>> random[kBatch];
-        draw_words(key, image * pixels + start + i, random);
+        draw_words(key, before + start + i, random);
         FASTREG_UNROLL
         for (int k = 0; k < 4 * kBatch; ++k) {
           std::memcpy(&words[k % 4][i + k / 4 * kLanes<uint32_t>], &random[k / 4].w[k % 4],

@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from fastreg._augment_params import COLUMN, NEUTRAL, AugmentParams
+from fastreg._augment_params import COLUMN, NEUTRAL, AugmentParams, constant
 
 Range = tuple[float, float]
 
@@ -48,13 +48,6 @@ class Settings:
 
 
 @lru_cache(maxsize=256)
-def constant(values: tuple[object, ...], device: torch.device) -> Tensor:
-    """Cached, since a copy to a GPU would wait for it."""
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=torch.float32, device=device)
-
-
-@lru_cache(maxsize=256)
 def _uniform_columns(
     s: Settings, height: int, width: int, device: torch.device
 ) -> tuple[int, Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -79,13 +72,16 @@ def _uniform_columns(
         ranges[COLUMN[name]] = (least, greatest, False)
     columns = [ranges.get(k, (value, value, False)) for k, value in enumerate(NEUTRAL)]
     # The last row is the largest whole number below the range's end, which rounding could reach.
-    rows = [(low, high - low, whole, math.ceil(high) - 1) for low, high, whole in columns]
+    rows = [
+        (low, high - low, whole, math.ceil(high) - 1 if whole else math.inf)
+        for low, high, whole in columns
+    ]
     low, span, whole, most = constant(tuple(zip(*rows, strict=True)), device)
     varies = [high > (math.floor(low) + 1 if whole else low) for low, high, whole in columns]
     source = constant(tuple(max(n - 1, 0) for n in accumulate(varies)), device).long()
     if not any(varies):
         low = torch.where(whole.bool(), low.floor(), low)
-    return sum(varies), source, low, span, whole.bool(), most
+    return sum(varies), source, low, span, whole, most
 
 
 def _rows(row: Tensor, count: int) -> Tensor:
@@ -105,7 +101,6 @@ def centred(
     return AugmentParams(_rows(constant(tuple(row), device), count), key)
 
 
-@torch.inference_mode()  # in which small ops are quicker
 def _erase(s: Settings, u: Tensor, size: tuple[int, ...], boxes: Tensor) -> None:
     """Takes each image's first attempt that fits. Heights and widths are two rows."""
     low, span, sign, limit = _erase_constants(size, u.device)
@@ -126,42 +121,54 @@ def _erase_constants(size: tuple[int, ...], device: torch.device) -> tuple[Tenso
     return tuple(constant(row, device).view(-1, 1, 1) for row in rows)
 
 
-def draw(s: Settings, count: int, height: int, width: int, device: torch.device) -> AugmentParams:
-    def uniform(*shape: int) -> Tensor:
-        return torch.rand(*shape, dtype=torch.float32, device=device)
+def _uniform(device: torch.device, *shape: int) -> Tensor:
+    return torch.rand(*shape, dtype=torch.float32, device=device)
 
+
+def _place(boxes: Tensor, size: Tensor, reach: Tensor) -> None:
+    """Each box is a pixel drawn anywhere in the image, plus `reach` for each of its two corners."""
+    pixel = _uniform(size.device, len(boxes), 1, 2).mul_(size).floor_()
+    torch.add(pixel, reach, out=boxes.view(-1, 2, 2))
+
+
+def _mix(s: Settings, size: tuple[int, ...], params: AugmentParams) -> None:
+    count, device = len(params.table), params.table.device
+    alpha = constant((s.cutmix or s.mixup,), device, torch.float64)
+    cuts = None
+    if s.mixup and s.cutmix:  # each image gets one of them
+        cuts = _uniform(device, count, 1) < 0.5
+        alpha = alpha.where(cuts, constant((s.mixup,), device, torch.float64))
+    share, rest = torch._sample_dirichlet(alpha.expand(count, 2)).float().unbind(1)
+    if cuts is not None:
+        share, rest = share.masked_fill(cuts := cuts.squeeze(1), 1), rest * cuts
+    if s.mixup:
+        params.mixup.copy_(share)
+    if s.cutmix:
+        halves = constant(tuple((k * size[0], k * size[1]) for k in (-0.5, 0.5)), device)
+        reach = (rest.sqrt().view(-1, 1, 1) * halves).trunc_()
+        _place(params.cutmix, constant(size, device), reach)
+
+
+def draw(s: Settings, count: int, height: int, width: int, device: torch.device) -> AugmentParams:
     varying, source, low, span, whole, most = _uniform_columns(s, height, width, device)
     if varying:
-        table = torch.addcmul(low, uniform(count, varying).index_select(1, source), span)
-        table = torch.where(whole, table.floor().clamp_(max=most), table)
+        table = torch.addcmul(low, _uniform(device, count, varying).index_select(1, source), span)
+        table.lerp_(table.floor(), whole).clamp_(
+            max=most
+        )  # exact at 0 and 1, and quicker than where
     else:
         table = _rows(low, count)
     params = AugmentParams(table, torch.randint(2**62, (2,), device=device))
     if not (s.erase or s.cutout or s.mixup or s.cutmix):
         return params
 
-    size = constant(s.output_size(height, width), device)
-    if s.erase:
-        _erase(s, uniform(3, count, _ERASE_ATTEMPTS), s.output_size(height, width), params.erase)
-    if s.cutout:
-        corner = (uniform(count, 2) * size).floor() - s.cutout // 2
-        params.cutout.copy_(torch.cat([corner, corner + s.cutout], 1))
-    if s.mixup or s.cutmix:
-        alphas = constant((s.cutmix, s.mixup), device).double()
-        # With both, each image gets one of them.
-        cuts = uniform(count, 1) < 0.5 if s.mixup and s.cutmix else None
-        alpha = (
-            alphas[int(not s.cutmix)] if cuts is None else torch.where(cuts, alphas[0], alphas[1])
-        )
-        share, rest = torch._sample_dirichlet(alpha.expand(count, 2)).float().split(1, 1)
-        if cuts is not None:
-            share, rest = share.masked_fill(cuts, 1), rest * cuts
-        if s.mixup:
-            params.mixup.copy_(share.squeeze(1))
-        if s.cutmix:
-            centre, reach = (
-                (uniform(count, 2) * size).floor_(),
-                (rest.sqrt() * size).div_(2).floor_(),
-            )
-            params.cutmix.copy_(torch.cat([centre - reach, centre + reach], 1))
+    size = s.output_size(height, width)
+    with torch.inference_mode():  # in which small ops are quicker
+        if s.erase:
+            _erase(s, _uniform(device, 3, count, _ERASE_ATTEMPTS), size, params.erase)
+        if s.cutout:
+            reach = (-(s.cutout // 2),), (s.cutout - s.cutout // 2,)
+            _place(params.cutout, constant(size, device), constant(reach, device))
+        if s.mixup or s.cutmix:
+            _mix(s, size, params)
     return params

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastreg import _backend, reference
 from fastreg._arguments import probability
 from fastreg._augment import draws
-from fastreg._augment_params import NEUTRAL, AugmentParams
+from fastreg._augment_params import NEUTRAL, AugmentParams, constant
 
 Numbers = float | Sequence[float]
 
@@ -162,7 +162,7 @@ class Augment(torch.nn.Module):
 
         rows = tuple(values * (channels // len(values)) for values in (self.mean, self.std))
         apply = _backend.augment_kernel(images) or reference.augment
-        normal = draws.constant(rows, images.device)
+        normal = constant(rows, images.device)
         batch = apply(images, params.table, params.noise_key, normal, size, self.dtype)
         if labels is None:
             return batch
@@ -210,13 +210,14 @@ class Augment(torch.nn.Module):
             return labels
         if labels.is_floating_point():
             raise TypeError(f"fastreg.Augment: class labels must be integers, got {labels.dtype}")
-        index = labels.long().unsqueeze(1)
-        # On a GPU a look at the values would wait for it: there scatter's own assertion stands.
-        if labels.is_cpu and count:
-            least, most = map(int, index.aminmax())
-            if least < 0 or most >= classes:
-                raise _refuse("labels", f"in [0, {classes})", f"{least} to {most}")
-        return torch.zeros(count, classes, device=labels.device).scatter_(1, index, 1)
+        soft = torch.zeros(count, classes, device=labels.device)
+        try:
+            return soft.scatter_(1, labels.long().unsqueeze(1), 1)
+        except RuntimeError:  # on a GPU it is a device-side assertion, which waits for nothing
+            least, most = map(int, labels.long().aminmax())
+            if least >= 0 and most < classes:
+                raise
+            raise _refuse("labels", f"in [0, {classes})", f"{least} to {most}") from None
 
     def extra_repr(self) -> str:
         return str(self.settings).removeprefix("Settings(").removesuffix(")")
