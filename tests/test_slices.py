@@ -31,7 +31,22 @@ def same_results(call, x, grad):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("call", CALLS.values(), ids=list(CALLS))
-@pytest.mark.parametrize("shape", [(700, 4), (3, 30, 51), (9, 257), (5, 3367), (4, 8200)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2500, 1),
+        (1100, 2),
+        (700, 3),
+        (700, 4),
+        (600, 5),
+        (300, 19),
+        (3, 30, 51),
+        (9, 257),
+        (5, 3367),
+        (4, 8200),
+    ],
+    ids=str,
+)
 def test_rows_of_any_length(shape, call, dtype):
     same_results(call, *(in_form(torch.randn(shape).to(dtype), "sliced") for _ in range(2)))
 
@@ -43,11 +58,22 @@ def test_rows_of_any_length(shape, call, dtype):
         lambda x: x[:, 2:5],
         lambda x: x[:, 0],
         lambda x: x[::2],
+        lambda x: x[..., ::3],
+        lambda x: x[0, 0, 0].expand(6, 50),
         lambda x: x[:, 1:, 1:],
         lambda x: x[:1].expand(5, -1, -1),
         lambda x: x.flatten().unfold(0, 40, 7),
     ],
-    ids=["channels", "first", "step", "two_gaps", "repeated", "overlapping"],
+    ids=[
+        "channels",
+        "first",
+        "step",
+        "inner_step",
+        "one_value",
+        "two_gaps",
+        "repeated",
+        "overlapping",
+    ],
 )
 def test_other_views(cut, call):
     same_results(call, cut(torch.randn(6, 7, 45)), cut(torch.randn(6, 7, 45)))

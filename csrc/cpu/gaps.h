@@ -5,6 +5,33 @@
 
 namespace fastreg::cpu {
 
+// Copies `count` elements together, from a column of one row on.
+template <class T>
+__attribute__((noinline)) void gather(const T* row, int64_t column, const Gaps gaps, int64_t count,
+                                      T* to) {
+  const int64_t head = std::min(gaps.length - column, count);
+  to = std::copy_n(row + column, head, to);
+  const int64_t rows = (count - head) / gaps.length, tail = (count - head) % gaps.length;
+  const int64_t ahead = round_up(2 * kLeadBytes / sizeof(T), std::max<int64_t>(gaps.pitch, 1));
+  const auto whole_rows = [=](auto length) FASTREG_LAMBDA {
+    constexpr int64_t kChunk = 16 / sizeof(T);
+    for (int64_t r = 0; r < rows; ++r) {
+      const T* const from = row + (r + 1) * gaps.pitch;
+      prefetch(from, ahead);
+      if (length < kChunk || length > 8 * kChunk) {
+        std::memcpy(to + r * length, from, length * sizeof(T));
+        continue;
+      }
+      for (int64_t k = 0; k < length; k += kChunk) {  // a call would cost more than the row
+        const int64_t at = std::min<int64_t>(k, length - kChunk);
+        std::memcpy(to + r * length + at, from + at, 16);
+      }
+    }
+  };
+  if (!with_short_planes(gaps.length, whole_rows)) whole_rows(gaps.length);
+  if (tail) std::copy_n(row + (rows + 1) * gaps.pitch, tail, to + rows * gaps.length);
+}
+
 // Calls f(piece, from) for pieces that cover `tile`, where from[i] is element i for each i in the
 // piece. Long rows are read where they are. What is short, or shares a vector with the next row, is
 // first copied together.
@@ -17,18 +44,14 @@ void across_gaps(const T* array, Gaps gaps, Tile tile, F f) {
     const int64_t begin = tile.begin + run * tile.stride, end = begin + tile.length;
     for (int64_t i = begin, length; i < end; i += length) {
       const T* row = array + i / gaps.length * gaps.pitch;
-      int64_t column = i % gaps.length;
-      const int64_t rest = gaps.length - column;
+      const int64_t column = i % gaps.length, rest = gaps.length - column;
       const T* piece = buffer;
       if (rest >= std::min(end - i, kLong)) {
         length = rest >= end - i ? end - i : rest / kAlignment * kAlignment;
         piece = row + column;
       } else {
         length = std::min(end - i, gaps.length > kLong ? round_up(rest, kAlignment) : kBuffer);
-        for (int64_t done = 0, count; done < length; done += count, row += gaps.pitch, column = 0) {
-          count = std::min(gaps.length - column, length - done);
-          std::copy_n(row + column, count, buffer + done);
-        }
+        gather(row, column, gaps, length, buffer);
       }
       f(Tile{i, length}, piece - i);
     }

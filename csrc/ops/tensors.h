@@ -219,7 +219,7 @@ class Layout {
   }
 
  private:
-  // The gaps of `t`, if they are all that sets it apart from this layout and its rows are not tiny.
+  // The gaps of `t`, if they are all that sets it apart from this layout.
   Gaps gaps(const Tensor& t) const {
     Gaps gaps;
     for (const int64_t dim : std::views::reverse(order_)) {
@@ -228,7 +228,7 @@ class Layout {
       if (!gaps.length && t.stride(dim) != dense) gaps = {dense, t.stride(dim)};
       if (gaps.length && t.stride(dim) != dense / gaps.length * gaps.pitch) return {};
     }
-    return gaps.length >= 4 ? gaps : Gaps{};
+    return gaps;
   }
 
   const Tensor& x_;
