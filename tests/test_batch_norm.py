@@ -142,6 +142,20 @@ def test_wide_rows_that_end_inside_a_byte_of_the_mask(shape, training, dtype):
         )
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("shape", [(101, 2064), (70, 1400, 2)], ids=str)
+def test_eval_mode_with_thousands_of_channels(shape):
+    for residual in None, torch.float32:
+        check(
+            shape,
+            torch.float32,
+            ACTIVATIONS[1],
+            ["contiguous"] * 3,
+            training=False,
+            residual=residual,
+        )
+
+
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("activation", [None, "relu", "relu6", "silu"])
 @pytest.mark.parametrize("shape", [(5, 9003), (6, 5, 9, 9)], ids=str)

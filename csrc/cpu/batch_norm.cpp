@@ -237,7 +237,10 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
       if (epilogue.adds()) prefetch(epilogue.residual, i + near);
       y.store(i, epilogue.forward(i, n, madd(load(x + i, n) - k[kMean], k[kScale], k[kShift])), n);
     };
-    for_each_tile(group, [&](Tile tile) { map_tile<3>(group, tile, table, body); });
+    const auto apply = [&](Tile tile) { map_tile<3>(group, tile, table, body); };
+    // In training, strips measured slower than whole rows.
+    for_each_tile(
+        group, [&](Tile tile) { a.training ? apply(tile) : for_each_strip(group, tile, apply); });
   });
 }
 

@@ -312,6 +312,21 @@ void for_each_tile(const Group& group, const F& f) {
   for_each_tile(all.length, [&](Tile tile) { f(Tile{all.begin + tile.begin, tile.length}); });
 }
 
+// Calls f(strip) for tiles that cover `tile`. Where a table would not stay in the first-level
+// cache, each takes one part of it over several rows.
+template <class F>
+void for_each_strip(const Group& group, Tile tile, const F& f) {
+  constexpr int64_t kLength = 1024;
+  const int64_t period = group.period, rows = tile.length / period;
+  if (!group.planar && period >= 2 * kLength && period % kAlignment == 0 && rows >= 4) {
+    for (int64_t done = 0; done < period; done += kLength) {
+      f(Tile{tile.begin + done, std::min(kLength, period - done), rows, period});
+    }
+    tile.begin += rows * period, tile.length -= rows * period;
+  }
+  if (tile.length) f(tile);
+}
+
 // Row s of the result is each channel's sum of body(...)[s].
 template <int K, int S, class A, class Body>
 Scratch<double> sum_channels(const Group& group, const Table<A>& table, const Body& body) {
