@@ -126,6 +126,8 @@ def test_the_layout_is_kept():
     last = Augment(hflip=0.5)(in_form(images, "channels_last"))
     assert last.is_contiguous(memory_format=torch.channels_last)
     assert Augment(hflip=0.5, erase=1)(images[:0]).shape == (0, 3, 8, 8)
+    batch, labels = Augment(**STEPS)(images[:0], torch.ones(0, 2))
+    assert (batch.shape, labels.shape) == ((0, 3, 8, 8), (0, 2))
 
 
 @pytest.mark.parametrize("name", [*list(STEPS)[2:], "noise"])

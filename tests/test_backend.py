@@ -294,6 +294,19 @@ def test_checkpointing_recomputes_the_same_draws(options):
     assert 0 < y.count_nonzero() < 500
 
 
+def test_a_reentrant_checkpoint_around_it_repeats_the_draws():
+    @torch.compile(backend=fuser, fullgraph=True)
+    def function(x, r):
+        y = timm_path(F.batch_norm(x, None, None, training=True), 0.5) + r
+        z = F.dropout(r)
+        return F.silu(y), z
+
+    x, r = torch.randn(50, 8), leaf(torch.ones(50, 8))
+    z = checkpoint(function, x, r, use_reentrant=True)[1]
+    z.sum().backward()
+    assert torch.equal(r.grad, z)
+
+
 def test_inductor_gets_the_fused_graph():
     stock = Program("y = m.bn(m.conv(x)); y += m.other(r); m.relu(y).sin()")
     twin = copy.deepcopy(stock)

@@ -347,6 +347,17 @@ def test_nan_stays_in_its_channel(shape, form):
         assert per_channel(t).isnan().any(1).tolist() == [c == 3 for c in range(8)]
 
 
+@all_layouts
+@pytest.mark.parametrize("frozen", [True, False])
+def test_an_eval_mode_gradient_depends_on_its_own_element_alone(shape, form, frozen):
+    x, grad = (in_form(torch.randn(shape), form) for _ in range(2))
+    x[0, 3], x[1, 3], grad[2, 3] = math.nan, math.inf, math.inf
+    inputs = [leaf(x), torch.full((8,), 3.0, requires_grad=not frozen)]
+    y = fastreg.batch_norm(inputs[0], torch.ones(8), torch.full((8,), 4.0), inputs[1], eps=0)
+    y.backward(grad)
+    assert torch.equal(inputs[0].grad, grad * 1.5)
+
+
 @pytest.mark.parametrize("needs", ["x", "weight", "bias", "residual"])
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])

@@ -12,6 +12,7 @@ struct Activation {
 
   // The derivative is 0 or 1, so one mask bit can stand in for the input in the backward pass.
   FASTREG_INLINE bool is_gate() const { return kind == Relu || kind == Relu6; }
+  FASTREG_INLINE bool is_curve() const { return kind != None && !is_gate(); }
 };
 
 // The functors below are what kernels are specialised on. Each has `value(z)` and

@@ -11,8 +11,8 @@ struct Band : Augment {
   int64_t top, full_height;
 };
 
-// One image's band, as a plane of floats for each channel. A vector may be stored
-// that reaches a little before or after any plane.
+// One image's band, as a plane of floats for each channel. A vector may be stored that reaches a
+// little before or after any plane.
 class Picture {
  public:
   explicit Picture(const Band& a) : planes_(a.channels, a.height * a.width + 2 * kMargin) {}

@@ -158,7 +158,7 @@ struct Epilogue {
   using V = Lanes<A>;
   // A gradient that may be worth keeping between the passes, with no rounding in the way.
   static constexpr bool kCostly = std::is_same_v<Act, Curve<V>> && std::is_same_v<T, A>;
-  // So short that one more test would show.
+  // So short that a test or a sum that is not needed would show.
   static constexpr bool kLean = kForm != Form::General && !std::is_same_v<Act, Curve<V>>;
   const T* residual;
   Act activation;
@@ -284,20 +284,22 @@ void input_gradient(const BatchNormBackward& a, const Group& group, const Table<
   for_each_tile(group, [&](Tile tile) { map_tile<5>(group, tile, table, body); });
 }
 
-// Sums g and g * d. With constant statistics this pass is the only one, and stores the gradients.
-// If it `leaves` g, the second pass finds that in grad_x.
-template <class T, bool kStores, class E, class A>
-Scratch<double> gradient_sums(const BatchNormBackward& a, const Group& group, const Table<A>& table,
-                              E epilogue, bool leaves) {
+// The body of the first pass, whose terms are g and g * d. With constant statistics it is the only
+// pass, and stores the gradients. If it `leaves` g, the second pass finds that in grad_x.
+template <class T, bool kStores, class E>
+auto first_pass(const BatchNormBackward& a, const Group& group, E epilogue, bool leaves) {
+  using A = Arithmetic<T>;
   using V = Lanes<A>;
   const auto *x = static_cast<const T*>(a.x.data), *grad_y = static_cast<const T*>(a.grad_y.data);
   const int64_t near = group.near(sizeof(T));
-  const bool stores = kStores && (leaves || !a.training);
+  const bool stores = leaves || !a.training, needs_x = a.needs_sums() || a.activation.kind;
   const Output<T> grad_x(stores ? a.grad_x : Array{}, a.numel,
                          leaves ? Stream::Never : Stream::Training, nullptr, near);
   const Output<T> grad_residual(stores ? a.grad_residual : Array{}, a.numel, Stream::Training,
                                 nullptr, near);
-  const auto body = [=](int64_t i, int n, const Coefficients<A, 3>& k) FASTREG_MUTABLE_LAMBDA {
+  // An x that nothing depends on is not fetched: the gradient stands in for it.
+  return [=, x = needs_x ? x : grad_y](int64_t i, int n,
+                                       const Coefficients<A, 3>& k) FASTREG_MUTABLE_LAMBDA {
     prefetch(x, i + near), prefetch(grad_y, i + near);
     const V d = load(x + i, n) - k[kMean];
     const V g = epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n),
@@ -305,7 +307,6 @@ Scratch<double> gradient_sums(const BatchNormBackward& a, const Group& group, co
     if (kStores && grad_x) grad_x.store(i, E::kCostly && leaves ? g : g * k[kScale], n);
     return Terms<A, 2>{g, g * d};
   };
-  return sum_channels<3, 2>(group, table, body);
 }
 
 template <class T>
@@ -320,15 +321,20 @@ void backward(const BatchNormBackward& a, const Group& group) {
     const bool leaves = E::kCostly && second_pass && !a.pool.all &&
                         a.activation.kind != Activation::LeakyRelu &&
                         a.activation.kind != Activation::Hardswish;
+    const auto storing = first_pass<T, true>(a, group, epilogue, leaves);
+    if constexpr (E::kLean) {
+      if (!a.needs_sums()) {
+        return for_each_tile(group, [&](Tile tile) { map_tile<3>(group, tile, table, storing); });
+      }
+    }
     if (a.pool.all) {
       const double* const row = a.pool.all + group.first;
       gradient_rows(a, group, row + a.channels.size, row + 2 * a.channels.size, *row, table);
     } else {
-      const Scratch<double> sums =
-          (a.training ? gradient_sums<T, !E::kLean, E, A>
-                      : gradient_sums<T, true, E, A>)(a, group, table, epilogue, leaves);
+      const auto summing = first_pass<T, !E::kLean>(a, group, epilogue, leaves);
+      const Scratch<double> sums = a.training ? sum_channels<3, 2>(group, table, summing)
+                                              : sum_channels<3, 2>(group, table, storing);
       share_sums(a, group, sums);
-      if (!a.needs_sums()) return;
       gradient_rows(a, group, sums[0], sums[1], a.numel / a.channels.size, table);
     }
     if (leaves) {
@@ -343,7 +349,9 @@ void backward(const BatchNormBackward& a, const Group& group) {
 Plan plan(const BatchNorm& a, bool two_passes) {
   // With few values a channel, sharing out the coefficients is worth a slow way to the mask.
   const bool wide = a.numel < 64 * a.channels.size && a.channels.stride < kAlignment;
-  return Plan(a.numel, a.channels, {two_passes, a.mask.bits && !wide, a.path.uniform != nullptr});
+  return Plan(
+      a.numel, a.channels,
+      {two_passes, a.mask.bits && !wide, a.path.uniform != nullptr, a.activation.is_curve()});
 }
 
 }  // namespace
@@ -354,7 +362,7 @@ void batch_norm_forward(const BatchNormForward& given, Context&) {
   a.path = spread;
   const Plan work = plan(a, a.training && !a.pool.all);
   if (a.mask.draw || (a.mask.gate && work.group(0).cuts_bytes())) {
-    for_each_tile(a.numel,
+    for_each_tile(a.numel, kGrain,
                   [&](Tile tile) { draw_mask(a.mask, tile.begin, tile.begin + tile.length); });
   }
   if (a.batches && !a.pool.all) ++*a.batches;

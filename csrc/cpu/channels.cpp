@@ -89,7 +89,7 @@ Group Plan::group(int64_t index) const {
   const int64_t inner = channels_.stride, first = index * group_size_;
   const int64_t count = std::min(group_size_, channels_.size - first), run = count * inner;
   const Tile tile{first * inner, run, rows_, channels_.size * inner};
-  return {first, count, inner, run, planar_, tile, run, laps_for(needs_)};
+  return {first, count, inner, run, planar_, tile, run, needs_.grain(), laps_for(needs_)};
 }
 
 Group Plan::whole(int64_t numel, Axis channels, Needs needs) {
@@ -101,11 +101,12 @@ Group Plan::whole(int64_t numel, Axis channels, Needs needs) {
   }
   // Each part pays for its own sums, so parts grow along with their number.
   const int64_t terms = numel / (planar ? kAlignment * channels.size : period);
-  const int64_t most = std::min<int64_t>(numel / kGrain, std::sqrt(terms / 16));
+  const int64_t most =
+      numel > needs.grain() ? std::min<int64_t>(numel / kGrain, std::sqrt(terms / 16)) : 1;
   const int64_t parts = std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, kMaxParts));
   const int64_t part_length = round_up(ceil_div(numel, parts), kAlignment);
-  return {0,      channels.size, channels.stride, period,
-          planar, {0, numel},    part_length,     laps_for(needs)};
+  return {0,          channels.size, channels.stride, period,         planar,
+          {0, numel}, part_length,   needs.grain(),   laps_for(needs)};
 }
 
 template <class A>

@@ -29,6 +29,7 @@ struct Group {
   // How a group of one run is cut for threads. It does not depend on their number, and so neither
   // does the order of any sum.
   int64_t part_length;
+  int64_t grain;
   int64_t laps;  // rows that a sum by columns takes together
 
   // How far ahead a first pass asks for its inputs, and any pass for what it meets cold. Alone,
@@ -68,8 +69,11 @@ FASTREG_INLINE bool with_short_planes(int64_t inner, F f) {
 // What a walk's body does beside its arithmetic.
 struct Needs {
   bool two_passes = true;
-  bool mask = false;  // each run must then start on one of its bytes
-  bool path = false;  // looking a sample up is slow, so rows are then taken one at a time
+  bool mask = false;    // each run must then start on one of its bytes
+  bool path = false;    // looking a sample up is slow, so rows are then taken one at a time
+  bool costly = false;  // it draws, or has a curve to compute
+
+  int64_t grain() const { return costly || path ? kGrain : kLightGrain; }
 };
 
 // Splits the channels into groups small enough to stay in cache between two passes, where that
@@ -83,14 +87,16 @@ class Plan {
 
   template <class F>
   void for_each_group(const F& f) const {
-    const int64_t grain =
-        std::max<int64_t>(kGrain / 2 / (rows_ * group_size_ * channels_.stride), 1);
+    const int64_t work = group_size_ * (rows_ * channels_.stride + kChannelCost);
+    const int64_t grain = std::max<int64_t>(needs_.grain() / work, 1);
     parallel_for(ceil_div(channels_.size, group_size_), grain, [&](int64_t begin, int64_t end) {
       for (int64_t index = begin; index < end; ++index) f(group(index));
     });
   }
 
  private:
+  static constexpr int64_t kChannelCost = 16;  // of its coefficients, in elements
+
   int64_t numel_;
   Axis channels_;
   Needs needs_;
@@ -293,9 +299,9 @@ void map_tile(const Group& group, Tile tile, const Table<A>& table, Body body) {
 // Calls f(tile), in parallel, for tiles that cover an array. Each thread starts at the end of its
 // share, which is what an earlier pass has left in its caches.
 template <class F>
-void for_each_tile(int64_t numel, const F& f) {
+void for_each_tile(int64_t numel, int64_t grain, const F& f) {
   constexpr int64_t kStep = 256, kSteps = 256;
-  parallel_for(ceil_div(numel, kStep), kGrain / kStep, [&](int64_t begin, int64_t end) {
+  parallel_for(ceil_div(numel, kStep), grain / kStep, [&](int64_t begin, int64_t end) {
     for (; end > begin; end -= kSteps) {
       const int64_t start = std::max(begin, end - kSteps) * kStep;
       f(Tile{start, std::min(end * kStep, numel) - start});
@@ -309,7 +315,8 @@ template <class F>
 void for_each_tile(const Group& group, const F& f) {
   const Tile all = group.tile;
   if (all.count > 1) return f(all), finish_stores();
-  for_each_tile(all.length, [&](Tile tile) { f(Tile{all.begin + tile.begin, tile.length}); });
+  for_each_tile(all.length, group.grain,
+                [&](Tile tile) { f(Tile{all.begin + tile.begin, tile.length}); });
 }
 
 // Calls f(strip) for tiles that cover `tile`. Where a table would not stay in the first-level

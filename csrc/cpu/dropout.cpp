@@ -10,9 +10,13 @@ namespace {
 constexpr int64_t kDrawLength = 2048;
 
 // The bias is the one coefficient of a walk. One value for all elements is quickest as one plane.
-Plan plan(int64_t numel, Axis bias, const Mask& mask, const DropPath& path) {
-  return Plan(numel, bias.size > 1 ? bias : Axis{1, numel},
-              {.two_passes = false, .mask = mask.bits != nullptr, .path = path.uniform != nullptr});
+template <class Pass>
+Plan plan(const Pass& a) {
+  return Plan(a.numel, a.bias_axis.size > 1 ? a.bias_axis : Axis{1, a.numel},
+              {.two_passes = false,
+               .mask = a.mask.bits != nullptr,
+               .path = a.path.uniform != nullptr,
+               .costly = a.mask.draw || a.activation.is_curve()});
 }
 
 template <class A>
@@ -94,7 +98,7 @@ void drop_all(int64_t numel, Source<From> source, const To* residual, Output<To>
   const SpreadPath spread(path);
   const auto loop =
       mask.p > 0 && !residual && !path.uniform ? drop<true, From, To> : drop<false, From, To>;
-  for_each_tile(numel, [&](Tile tile) {
+  for_each_tile(numel, mask.draw ? kGrain : kLightGrain, [&](Tile tile) {
     source.for_each_piece(mask, tile, [&](Tile piece, const From* from) {
       loop(from, residual, to, mask, spread, piece);
     });
@@ -122,7 +126,7 @@ void forward(const DropoutForward& a) {
         y.store(i, v, n);
       };
     };
-    plan(a.numel, a.bias_axis, a.mask, a.path).for_each_group([&](const Group& group) {
+    plan(a).for_each_group([&](const Group& group) {
       const Table<A> bias = bias_table<A>(group, a.bias);
       for_each_tile(group, [&](Tile tile) {
         source.for_each_piece(a.mask, tile, [&](Tile piece, const X* x) {
@@ -158,7 +162,7 @@ void backward(const DropoutBackward& a) {
       grad_x.store(i, g, n);
       return Terms<A, 1>{g};
     };
-    plan(a.numel, a.bias_axis, a.mask, a.path).for_each_group([&](const Group& group) {
+    plan(a).for_each_group([&](const Group& group) {
       const Table<A> bias = bias_table<A>(group, a.bias);
       if (a.grad_bias) {
         write(a.grad_bias, group.first, group.channels, sum_channels<1, 1>(group, bias, body)[0]);

@@ -8,8 +8,10 @@
 
 namespace fastreg::cpu {
 
-// Less work than this is not worth waking a thread for.
+// Fewer elements than this are not worth waking a thread for.
 inline constexpr int64_t kGrain = 16384;
+// The same for a loop that does little but move memory.
+inline constexpr int64_t kLightGrain = 4 * kGrain;
 
 // at::parallel_for as compiled into libtorch. The inline one needs -fopenmp: without the flag it
 // silently runs on one thread, and with another compiler than torch's it starts a second pool.

@@ -191,7 +191,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
       kShares ? Pool{writable<double>(first)} : Pool{nullptr, readable<double>(*total)};
   Launcher(x.device())
       .run(&Backend::batch_norm_backward,
-           {inputs.describe(layout, e, training || kShares, input(*dense_statistics),
+           {inputs.describe(layout, e, training || kShares || has(pooled), input(*dense_statistics),
                             e.backward_mask(check, *bits), pool),
             input(*dense_grad), kShares ? Array{} : output(first), output(grad_residual),
             output(grad_weight), output(grad_bias)});

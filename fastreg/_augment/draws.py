@@ -136,11 +136,11 @@ def _mix(s: Settings, size: tuple[int, ...], params: AugmentParams) -> None:
     alpha = constant((s.cutmix or s.mixup,), device, torch.float64)
     cuts = None
     if s.mixup and s.cutmix:  # each image gets one of them
-        cuts = _uniform(device, count, 1) < 0.5
-        alpha = alpha.where(cuts, constant((s.mixup,), device, torch.float64))
+        cuts = _uniform(device, count) < 0.5
+        alpha = alpha.where(cuts.unsqueeze(1), constant((s.mixup,), device, torch.float64))
     share, rest = torch._sample_dirichlet(alpha.expand(count, 2)).float().unbind(1)
     if cuts is not None:
-        share, rest = share.masked_fill(cuts := cuts.squeeze(1), 1), rest * cuts
+        share, rest = share.masked_fill(cuts, 1), rest * cuts
     if s.mixup:
         params.mixup.copy_(share)
     if s.cutmix:
@@ -153,9 +153,8 @@ def draw(s: Settings, count: int, height: int, width: int, device: torch.device)
     varying, source, low, span, whole, most = _uniform_columns(s, height, width, device)
     if varying:
         table = torch.addcmul(low, _uniform(device, count, varying).index_select(1, source), span)
-        table.lerp_(table.floor(), whole).clamp_(
-            max=most
-        )  # exact at 0 and 1, and quicker than where
+        # Exact for weights of 0 and 1, and quicker than where().
+        table.lerp_(table.floor(), whole).clamp_(max=most)
     else:
         table = _rows(low, count)
     params = AugmentParams(table, torch.randint(2**62, (2,), device=device))

@@ -137,8 +137,10 @@ class Planner:
                 return "it writes in place to a view with gaps"
         # The backward pass recomputes a smooth activation's input from more than torch keeps.
         arguments = chain.arguments(None)
-        recorded = torch.is_grad_enabled() or example(step.node).requires_grad
-        if recorded and arguments["activation"] not in ("none", "relu", "relu6"):
+        # A chain that draws must be the same without grad mode, as in a reentrant checkpoint.
+        draws = arguments["p"] > 0 or arguments["path_p"] > 0
+        keeps = draws or torch.is_grad_enabled() or example(step.node).requires_grad
+        if keeps and arguments["activation"] not in ("none", "relu", "relu6"):
             kept = [arguments["residual"]] if chain.op == "batch_norm" else [arguments["bias"]]
             kept += [arguments["x"]] if "bias" in chain.stages else []
             if not all(node is None or effects.stays(node, step.node) for node in kept):

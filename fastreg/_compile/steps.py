@@ -95,9 +95,9 @@ def _dropout_call(node: Node) -> tuple[Any, float] | None:
 
 
 def _dropout(node: Node) -> Iterator[Step]:
-    x, p = _dropout_call(node) or (None, 0)
-    if p > 0:
-        yield Step(("dropout",), x, node, {"p": p})
+    call = _dropout_call(node)
+    if call and call[1] > 0:
+        yield Step(("dropout",), call[0], node, {"p": call[1]})
 
 
 def passed_on(node: Node) -> Node | None:
