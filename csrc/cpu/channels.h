@@ -29,8 +29,8 @@ struct Group {
   // How a group of one run is cut for threads. It does not depend on their number, and so neither
   // does the order of any sum.
   int64_t part_length;
-  int64_t grain;
-  int64_t laps;  // rows that a sum by columns takes together
+  int64_t grain;  // elements that are worth a thread
+  int64_t laps;   // rows that a sum by columns takes together
 
   // How far ahead a first pass asks for its inputs, and any pass for what it meets cold. Alone,
   // the hardware fetches two streams at half the speed, and misses at each jump between runs.
@@ -57,8 +57,8 @@ struct Group {
   }
 };
 
-// Calls f(inner) with a constant, if planes are so short that a vector should go across them, and
-// says whether it did. The compiler then knows which lanes to move.
+// Calls f(inner) with a constant, if planes or rows of that length are so short that a vector
+// should go across them, and says whether it did. The compiler then knows which lanes to move.
 template <class F>
 FASTREG_INLINE bool with_short_planes(int64_t inner, F f) {
   return [&]<int... N>(std::integer_sequence<int, N...>) FASTREG_LAMBDA {

@@ -1,8 +1,6 @@
 // Dropping elements and samples, one vector at a time.
 #pragma once
 
-#include <atomic>
-
 #include "cpu/memory.h"
 
 namespace fastreg::cpu {
@@ -12,9 +10,9 @@ namespace fastreg::cpu {
 void draw_mask(const Mask& mask, int64_t begin, int64_t end);
 
 // The n bits from position i, where other threads may be writing to the rest of their bytes.
-FASTREG_INLINE uint32_t read_bits(uint8_t* mask, int64_t i, int n) {
+FASTREG_INLINE uint32_t read_bits(const uint8_t* mask, int64_t i, int n) {
   const auto byte = [mask](int64_t at) FASTREG_LAMBDA {
-    return std::atomic_ref(mask[at >> 3]).load(std::memory_order_relaxed);
+    return __atomic_load_n(mask + (at >> 3), __ATOMIC_RELAXED);
   };
   const int64_t last = i + n - 1;
   return (byte(i) | byte(std::min(i + 8, last)) << 8 | byte(last) << 16) >> (i & 7);
@@ -24,7 +22,7 @@ FASTREG_INLINE uint32_t read_bits(uint8_t* mask, int64_t i, int n) {
 FASTREG_INLINE void clear_bits(uint8_t* mask, int64_t i, int n, uint32_t bits) {
   auto* word = reinterpret_cast<uint32_t*>(mask) + (i >> 5);
   for (uint64_t rest = uint64_t{bits & ((1u << n) - 1)} << (i & 31); rest; rest >>= 32) {
-    std::atomic_ref(*word++).fetch_and(~rest, std::memory_order_relaxed);
+    __atomic_fetch_and(word++, ~rest, __ATOMIC_RELAXED);
   }
 }
 

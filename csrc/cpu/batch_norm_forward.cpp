@@ -1,0 +1,149 @@
+#include "cpu/batch_norm.h"
+#include "cpu/kernels.h"
+
+namespace fastreg::cpu {
+namespace {
+
+template <class T>
+void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots) {
+  const int64_t inner = group.inner, row = a.channels.size * inner, rows = a.numel / row;
+  const auto sample = [&](int k) {
+    return static_cast<const T*>(a.x.data) + group.first * inner +
+           sample_offset(k, rows, row, inner);
+  };
+  const T *x0 = sample(0), *x1 = sample(1), *x2 = sample(2);
+  if (inner == 1) {
+    return for_each_vector<Wide<T>>(0, group.channels, [=](int64_t c, int n) FASTREG_LAMBDA {
+      store(pivots + c, median(load(x0 + c, n), load(x1 + c, n), load(x2 + c, n)), n);
+    });
+  }
+  const auto across = [=](auto step) FASTREG_LAMBDA {
+    for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
+      pivots[c] = median<Arithmetic<T>>(x0[c * step], x1[c * step], x2[c * step]);
+    });
+  };
+  if (!with_short_planes(inner, across)) across(inner);
+}
+
+void update_running(Array running, const Group& group, const double* batch, double momentum) {
+  if (!running) return;
+  Types::with(running.dtype, [&]<class T>(T) {
+    const Scratch<Arithmetic<T>> memory(1, group.channels);
+    Arithmetic<T>* const values = memory[0];
+    read(running, group.first, group.channels, values);
+    for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
+      values[c] = moving_average(values[c], batch[c], momentum);
+    });
+    write(running, group.first, group.channels, values);
+  });
+}
+
+template <class T, class A>
+void batch_statistics(const BatchNormForward& a, const Group& group, const Saved<A> saved,
+                      const Table<A>& table, double momentum) {
+  const double count = a.numel / a.channels.size, share = 1 / count, eps = a.eps;
+  const double unbiased = a.pool.own ? 1 : count / (count - 1);
+  const auto body = [x = static_cast<const T*>(a.x.data), near = group.near(sizeof(T))](
+                        int64_t i, int n, const Coefficients<A, 1>& k) FASTREG_LAMBDA {
+    prefetch(x, i + near);
+    const Lanes<A> d = load(x + i, n) - k[kMean];
+    return Terms<A, 2>{d, d * d};
+  };
+  choose_pivots<T>(a, group, saved.mean_high);
+  for (bool retried = false;; retried = true) {
+    std::copy_n(saved.mean_high, group.channels, table[kMean]);
+    table.spread(kMean, kMean + 1);
+    const Scratch<double> sums = sum_channels<1, 2>(group, table, body);
+    double *const first = sums[0], *const second = sums[1];
+    const int64_t poor = count_scalars(group.channels, [=](int64_t c) FASTREG_LAMBDA {
+      const Moments m = Moments::around(saved.mean_high[c], first[c] * share, second[c] * share);
+      saved.set(c, Statistics<A>::of(m, eps));
+      first[c] = m.mean();
+      second[c] = m.variance * unbiased;
+      return m.pivot_was_poor();
+    });
+    if (poor && !retried) continue;
+    share_sums(a, group, sums);
+    update_running(a.running_mean, group, first, momentum);
+    update_running(a.running_var, group, second, momentum);
+    return;
+  }
+}
+
+template <class A>
+void pooled_statistics(const BatchNormForward& a, const Group& group, const Saved<A> saved,
+                       double momentum) {
+  const Scratch<double> batch(2, group.channels);
+  PoolEntry all{};
+  for (int64_t c = 0; c < group.channels; ++c) {
+    all = PoolEntry::merged(a.pool.all, a.pool.ranks, a.channels.size, group.first + c);
+    saved.set(c, Statistics<A>::of({all.first, 0, all.second}, a.eps));
+    batch[0][c] = all.first, batch[1][c] = all.second * (all.count / (all.count - 1));
+  }
+  if (all.count < 2) return;
+  update_running(a.running_mean, group, batch[0], momentum);
+  update_running(a.running_var, group, batch[1], momentum);
+}
+
+template <class A>
+void running_statistics(const BatchNormForward& a, const Group& group, const Saved<A> saved) {
+  const Scratch<double> running(2, group.channels);
+  double *const mean = running[0], *const variance = running[1];
+  const double eps = a.eps;
+  read(a.running_mean, group.first, group.channels, mean);
+  read(a.running_var, group.first, group.channels, variance);
+  for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
+    saved.set(c, Statistics<A>::of({mean[c], 0, variance[c]}, eps));
+  });
+}
+
+template <class T>
+void forward(const BatchNormForward& a, const Group& group, double momentum) {
+  using A = Arithmetic<T>;
+  const auto* x = static_cast<const T*>(a.x.data);
+  const int64_t near = group.near(sizeof(T)), far = a.training ? group.far(sizeof(T)) : near;
+  const Output<T> y(a.y, a.numel, a.training ? Stream::Training : Stream::Inference, x, near);
+  const Table<A> table(group, a.statistics ? 3 : 6);
+  const Saved<A> saved = a.statistics ? Saved<A>(a, group) : Saved<A>(table[3], table.pitch());
+  if (a.pool.all) {
+    pooled_statistics(a, group, saved, momentum);
+  } else if (a.training) {
+    batch_statistics<T>(a, group, saved, table, momentum);
+    if (a.pool.own) return;
+  } else {
+    running_statistics(a, group, saved);
+  }
+  normalize_rows(a, group, saved, table);
+
+  with_epilogue<T>(a, group, true, a.activation.is_gate() && a.residual, [&](auto epilogue) {
+    const auto body = [=](int64_t i, int n, const Coefficients<A, 3>& k) FASTREG_MUTABLE_LAMBDA {
+      prefetch<false>(x, i + far);
+      if (epilogue.adds()) prefetch(epilogue.residual, i + near);
+      y.store(i, epilogue.forward(i, n, madd(load(x + i, n) - k[kMean], k[kScale], k[kShift])), n);
+    };
+    const auto apply = [&](Tile tile) { map_tile<3>(group, tile, table, body); };
+    // In training, strips measured slower than whole rows.
+    for_each_tile(
+        group, [&](Tile tile) { a.training ? apply(tile) : for_each_strip(group, tile, apply); });
+  });
+}
+
+}  // namespace
+
+void batch_norm_forward(const BatchNormForward& given, Context&) {
+  BatchNormForward a = given;
+  const SpreadPath spread(given.path);
+  a.path = spread;
+  const Plan work = plan(a, a.training && !a.pool.all);
+  if (a.mask.draw || (a.mask.gate && work.group(0).cuts_bytes())) {
+    for_each_tile(a.numel, kGrain,
+                  [&](Tile tile) { draw_mask(a.mask, tile.begin, tile.begin + tile.length); });
+  }
+  if (a.batches && !a.pool.all) ++*a.batches;
+  const double momentum = a.cumulative ? 1.0 / *a.batches : a.momentum;
+  Types::with(a.x.dtype, [&]<class T>(T) {
+    work.for_each_group([&](const Group& g) { forward<T>(a, g, momentum); });
+  });
+}
+
+}  // namespace fastreg::cpu
