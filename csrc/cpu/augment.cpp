@@ -123,7 +123,9 @@ int64_t band_height(const Augment& a) {
   constexpr int64_t kValues = 1 << 15;
   const auto needs_all = [](const Draw& d) { return d.warps() || d.contrast != 1; };
   const int64_t bands = a.channels * a.height * a.width / kValues;
-  if (bands < 2 || std::any_of(a.draws, a.draws + a.count, needs_all)) return a.height;
+  const int64_t fewest =
+      a.count < 8 ? 2 : 8;  // a batch gains only once an image outgrows the cache
+  if (bands < fewest || std::any_of(a.draws, a.draws + a.count, needs_all)) return a.height;
   return round_up(ceil_div(a.height, bands), kWidth<float>);
 }
 

@@ -102,7 +102,11 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
   using A = Arithmetic<T>;
   const auto* x = static_cast<const T*>(a.x.data);
   const int64_t near = group.near(sizeof(T)), far = a.training ? group.far(sizeof(T)) : near;
-  const Output<T> y(a.y, a.numel, a.training ? Stream::Training : Stream::Inference, x, near);
+  // An atomic write to the mask would wait for each streaming store to reach memory.
+  const Stream stream = a.mask.gate && group.cuts_bytes() ? Stream::Never
+                        : a.training                      ? Stream::Training
+                                                          : Stream::Inference;
+  const Output<T> y(a.y, a.numel, stream, x, near);
   const Table<A> table(group, a.statistics ? 3 : 6);
   const Saved<A> saved = a.statistics ? Saved<A>(a, group) : Saved<A>(table[3], table.pitch());
   if (a.pool.all) {

@@ -17,7 +17,7 @@ __attribute__((noinline)) void gather(const T* row, int64_t column, const Gaps g
     constexpr int64_t kChunk = 16 / sizeof(T);
     for (int64_t r = 0; r < rows; ++r) {
       const T* const from = row + (r + 1) * gaps.pitch;
-      prefetch(from, ahead);
+      for (int64_t k = 0; k < length; k += 4 * kChunk) prefetch(from, ahead + k);
       if (length < kChunk || length > 8 * kChunk) {
         std::memcpy(to + r * length, from, length * sizeof(T));
         continue;
