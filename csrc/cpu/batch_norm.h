@@ -121,8 +121,9 @@ void with_epilogue(const BatchNorm& a, const Group& group, bool plain, bool shor
 }
 
 inline Plan plan(const BatchNorm& a, bool two_passes) {
-  // With few values a channel, sharing out the coefficients is worth a slow way to the mask.
-  const bool wide = a.numel < 64 * a.channels.size && a.channels.stride < kAlignment;
+  // For many channels of few values, sharing out the coefficients is worth a slow way to the mask.
+  const auto [channels, inner] = a.channels;
+  const bool wide = channels > 2048 && a.numel < 64 * channels && inner < kAlignment;
   return Plan(
       a.numel, a.channels,
       {two_passes, a.mask.bits && !wide, a.path.uniform != nullptr, a.activation.is_curve()});
