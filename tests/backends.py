@@ -96,15 +96,3 @@ def using(name):
                 "cpu", emulator_library() if kind == "emulator" else cpu_library(kind)
             )
         yield
-
-
-def triton_keys_in_memory():
-    """Hands the Triton kernels each key as a graph or torch.compile does on a GPU: by address."""
-    from fastreg import _triton
-
-    real = _triton.Epilogue
-
-    def moved(key, stored_key, **fields):
-        return real(key=(0, 0), stored_key=torch.tensor(key), **fields)
-
-    return mock.patch.object(_triton, "Epilogue", moved)

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from backends import triton_keys_in_memory
 from scipy import stats
 from support import all_dtypes, assert_close, in_form
 
@@ -94,12 +93,6 @@ def test_augments_noise_is_box_muller_on_the_oracles_words():
         planes += [radius[k] * f(angle[k]) for k in (0, 1) for f in (np.cos, np.sin)]
     noise = torch.tensor(np.stack(planes[:5])).view(5, 3, 37, 41).transpose(0, 1)
     assert_close(augment(images, params=params), 0.5 + 0.0625 * noise)
-
-
-def test_triton_reads_a_key_from_memory(interpreter):
-    with triton_keys_in_memory():
-        bits = kernel_bits(torch.ones(999), 2**63 + 5, 2**40 + 1, 0.3)
-    assert torch.equal(bits, expected_bits(2**63 + 5, 2**40 + 1, 999, 0.3))
 
 
 @pytest.mark.usefixtures("backend")

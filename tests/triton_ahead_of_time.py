@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from backends import triton_keys_in_memory
 from support import split_batch_norm
 from triton.backends.compiler import GPUTarget
 
@@ -96,8 +95,7 @@ main = list(compiled.values())
 train(9, 24, 12, 0.25)
 train(33, 1000, 16, 0.5)
 recompiled = list(compiled.values())[len(main) :]
-with triton_keys_in_memory():
-    corners()
+corners()
 defined = [
     f"{module.__name__.split('.')[-1]}.{name}"
     for module in (augment, batch_norm, dropout, sgd)

@@ -85,7 +85,9 @@ struct Curve {
   static FASTREG_INLINE V cubic(V z, S c) {
     return z * madd(z * z, splat<V>(c), splat<V>(kLinear));
   }
-  static FASTREG_INLINE V times_sigmoid(V z, V logit) { return z / (Math<V>::exp(-logit) + 1); }
+  static FASTREG_INLINE V times_sigmoid(V z, V logit) {
+    return Math<V>::divide(z, Math<V>::exp(-logit) + 1);
+  }
   // g times the derivative of z * sigmoid(logit(z)), where rate = z * logit'(z).
   static FASTREG_INLINE V through_sigmoid(V g, V logit, V rate) {
     const V s = times_sigmoid(splat<V>(1), logit);

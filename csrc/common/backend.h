@@ -64,10 +64,7 @@ struct Mask {
   double p = 0;  // above 0, elements are multiplied by their bit and by keep_scale(p)
   bool draw = false;
   bool gate = false;
-  Key key{};
-  const Key* stored_key = nullptr;  // on the device; if present, it replaces `key`
-
-  FASTREG_INLINE Key current_key() const { return stored_key ? *stored_key : key; }
+  const Key* key = nullptr;  // on the device, and present if `draw` is set
 };
 
 // Sample n is multiplied by `scale` if uniform[n] >= p, else by zero.
@@ -205,7 +202,6 @@ struct Backend {
   void (*batch_norm_backward)(const BatchNormBackward&, Context&);
   void (*sgd_step)(const SgdStep&, Context&);
   void (*augment)(const Augment&, Context&);  // null if another back end has to do it
-  bool (*capturing)(Context&);  // whether the stream is recording a graph; null on a CPU
   bool reads_gaps = false;
 };
 

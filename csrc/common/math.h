@@ -18,14 +18,15 @@ namespace fastreg {
 
 inline constexpr double kSqrtHalf = 0.70710678118654752440;
 
-// The operations that have no operator. A back end specialises this for its vector types.
+// The operations that have no operator, or for which a back end may have a quicker way.
 template <class V>
-struct Math {
+struct ScalarMath {
   using Scalar = V;
   static FASTREG_INLINE V fma(V a, V b, V c) { return std::fma(a, b, c); }
   // Both give b if either is NaN.
   static FASTREG_INLINE V larger(V a, V b) { return a > b ? a : b; }
   static FASTREG_INLINE V smaller(V a, V b) { return a < b ? a : b; }
+  static FASTREG_INLINE V divide(V a, V b) { return a / b; }
   static FASTREG_INLINE V exp(V x) { return std::exp(x); }
   static FASTREG_INLINE V normal_cdf(V z) {
     return fma(std::erf(z * V(kSqrtHalf)), V(0.5), V(0.5));
@@ -41,6 +42,10 @@ struct Math {
   }
 };
 
+// A back end specialises this for its own types.
+template <class V>
+struct Math : ScalarMath<V> {};
+
 // `x` in every lane. Subtracting zero keeps the sign of -0, which adding it would not.
 template <class V, class S>
 FASTREG_INLINE V splat(S x) {
@@ -52,6 +57,22 @@ FASTREG_INLINE V splat(S x) {
 template <class V>
 FASTREG_INLINE V madd(V a, V b, V c) {
   return Math<V>::fma(a, b, c);
+}
+
+// A polynomial, from its highest coefficient.
+template <class V, class... Rest>
+FASTREG_INLINE V horner(V x, float highest, Rest... rest) {
+  V sum = splat<V>(highest);
+  ((sum = madd(sum, x, splat<V>(rest))), ...);
+  return sum;
+}
+
+// The chance that a standard normal exceeds z >= 0 is 2 to this power. The polynomial is fitted for
+// the least absolute error of that chance, 2e-8, which suits float.
+template <class V>
+FASTREG_INLINE V log2_normal_tail(V z) {
+  return horner(z, -2.33494211e-06f, 3.37377314e-05f, -0.000161293428f, -0.000191704516f,
+                0.00712686637f, -0.0525336154f, -0.459198296f, -1.151106f, -1.f);
 }
 
 // The conditional operator, which a type of several vectors could not overload.

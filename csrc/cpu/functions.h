@@ -26,6 +26,7 @@ struct VectorMath {
   static FASTREG_INLINE V larger(V a, V b) { return a > b ? a : b; }
   static FASTREG_INLINE V smaller(V a, V b) { return a < b ? a : b; }
 #endif
+  static FASTREG_INLINE V divide(V a, V b) { return a / b; }
   static FASTREG_INLINE V exp(V x) {
     return in_aten([](auto v) { return v.exp(); }, x);
   }
@@ -50,14 +51,6 @@ struct VectorMath {
   }
 };
 
-// A polynomial, from its highest coefficient.
-template <class V, class... Rest>
-FASTREG_INLINE V horner(V x, float highest, Rest... rest) {
-  V sum = splat<V>(highest);
-  ((sum = madd(sum, x, splat<V>(rest))), ...);
-  return sum;
-}
-
 // at::vec calls out to Sleef for these, which spills every register of the loop around it and made
 // BatchNorm + SiLU no faster than stock.
 template <class V>
@@ -73,11 +66,8 @@ struct FloatMath : VectorMath<float, V> {
 
   static FASTREG_INLINE V binade(V x) { return only_bits(x, 0x7f800000); }
 
-  // The tail is 2 to the power of a polynomial, fitted for the least absolute error: 2e-8.
   static FASTREG_INLINE V normal_cdf(V z) {
-    const V tail = exp2(horner(only_bits(z, 0x7fffffff), -2.33494211e-06f, 3.37377314e-05f,
-                               -0.000161293428f, -0.000191704516f, 0.00712686637f, -0.0525336154f,
-                               -0.459198296f, -1.151106f, -1.f));
+    const V tail = exp2(log2_normal_tail(only_bits(z, 0x7fffffff)));
     return where(z > 0, 1 - tail, tail);
   }
 

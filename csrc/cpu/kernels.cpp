@@ -2,6 +2,6 @@
 
 using namespace fastreg::cpu;
 
-const fastreg::Backend fastreg_backend{
-    dropout_forward, dropout_backward, batch_norm_forward,    batch_norm_backward,
-    sgd_step,        augment,          /*capturing=*/nullptr, /*reads_gaps=*/true};
+const fastreg::Backend fastreg_backend{dropout_forward,     dropout_backward, batch_norm_forward,
+                                       batch_norm_backward, sgd_step,         augment,
+                                       /*reads_gaps=*/true};

@@ -44,7 +44,7 @@ SpreadPath::SpreadPath(const DropPath& path) : DropPath(path) {
 }
 
 void draw_mask(const Mask& mask, int64_t begin, int64_t end) {
-  const Key key = mask.current_key();
+  const Key key = mask.draw ? *mask.key : Key{};
   const Threshold threshold(mask.p);
   uint8_t* const bits = mask.bits;
   const int64_t last = ceil_div(end, 8);

@@ -27,7 +27,7 @@ struct Epilogue {
 
   // The keep bits of the eight elements of one byte of the mask.
   FASTREG_DEVICE uint32_t draw(uint64_t byte) const {
-    const Key key = mask.current_key();
+    const Key key = *mask.key;
     Words<uint32_t> words[1] = {mask_counter<uint32_t>(key, byte, byte >> 32)};
     philox(words, key.seed);
     return keep_bits(words[0], threshold);

@@ -37,17 +37,9 @@ const Device& current_device() {
   return devices[index];
 }
 
-static bool capturing(Context& context) {
-  cudaStreamCaptureStatus status;
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status),
-        "asking about capture");
-  return status != cudaStreamCaptureStatusNone;
-}
-
 }  // namespace fastreg::cuda
 
 using namespace fastreg::cuda;
 
-const fastreg::Backend fastreg_backend{
-    dropout_forward, dropout_backward, batch_norm_forward, batch_norm_backward,
-    sgd_step,        nullptr,          capturing};
+const fastreg::Backend fastreg_backend{dropout_forward,     dropout_backward, batch_norm_forward,
+                                       batch_norm_backward, sgd_step,         nullptr};

@@ -44,7 +44,6 @@ class Launcher final : Context {
   }
 
   bool reads_gaps() const { return backend_->reads_gaps; }
-  bool capturing() { return backend_->capturing && backend_->capturing(*this); }
 
  private:
   // torch's allocator reuses memory in stream order, so this may be freed once the work is queued.

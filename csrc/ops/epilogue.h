@@ -25,15 +25,16 @@ using MaybeGenerator = std::optional<at::Generator>;
 
 // The random inputs of a forward kernel. Each is absent when its probability is zero.
 struct Draws {
-  MaybeTensor key;   // int64[2], on the host or on the input's device
+  MaybeTensor key;   // int64[2], on the input's device
   MaybeTensor path;  // float32[N], uniform in [0, 1)
 };
 
-// A tracer must see a random op, or it would merge two calls on one input, and a CUDA graph must
-// draw anew at each replay. Otherwise the key is made on the host, which saves a launch.
+// The key is what randint draws on x's device, in every mode. A checkpoint may recompute under
+// another dispatch mode than its forward pass had, a tracer must see a random op or it would merge
+// two calls on one input, and a CUDA graph must draw anew at each replay.
 inline Tensor draw_key(const Tensor& x, const MaybeGenerator& generator) {
   constexpr int64_t kRange = int64_t{1} << 62;
-  if (at::isTensorSubclassLike(x) || (!x.is_cpu() && Launcher(x.device()).capturing())) {
+  if (at::isTensorSubclassLike(x)) {
     const auto options = x.options().dtype(at::kLong);
     return generator ? at::randint(kRange, {2}, generator, options)
                      : at::randint(kRange, {2}, options);
@@ -41,17 +42,15 @@ inline Tensor draw_key(const Tensor& x, const MaybeGenerator& generator) {
   at::Generator source = generator ? *generator : at::globalContext().defaultGenerator(x.device());
   TORCH_CHECK(source.device().type() == x.device().type(), "fastreg: generator must be on ",
               x.device().type(), ", got ", source.device().type());
-  Tensor key = at::detail::empty_cpu({2}, at::kLong);
-  uint64_t* const words = writable<uint64_t>(key);
-  const std::lock_guard lock(source.mutex());
-  if (x.is_cpu()) {  // the same numbers as randint takes
-    std::generate_n(words, 2,
-                    [&] { return source.get<at::CPUGeneratorImpl>()->random64() % kRange; });
-  } else {  // the counters that torch's own kernels would take next
-    const uint64_t offset = source.get_offset();
-    source.set_offset(offset + 4);
-    words[0] = source.current_seed(), words[1] = offset / 4;
+  // Both ways below take the same numbers as randint, in less time.
+  if (!x.is_cpu()) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return allocate(x, at::kLong, c10::SymInt(2)).random_(0, kRange, source);
   }
+  Tensor key = at::detail::empty_cpu({2}, at::kLong);
+  const std::lock_guard lock(source.mutex());
+  std::generate_n(writable<uint64_t>(key), 2,
+                  [&] { return source.get<at::CPUGeneratorImpl>()->random64() % kRange; });
   return key;
 }
 
@@ -109,12 +108,8 @@ struct Epilogue {
     Mask mask{writable<uint8_t>(bits), p, p > 0, gate};
     if (!mask.draw) return mask;
     TORCH_CHECK(key.defined(), check.op, ": p > 0 needs a key");
-    Check{check.op, key.is_cpu() ? key : check.x}.exactly("key", key, {2}, at::kLong);
-    if (key.is_cpu()) {
-      mask.key = *readable<Key>(key);
-    } else {
-      mask.stored_key = readable<Key>(key);
-    }
+    check.exactly("key", key, {2}, at::kLong);
+    mask.key = readable<Key>(key);
     return mask;
   }
 

@@ -35,8 +35,7 @@ py::object epilogue(const Arguments& a) {
   fields["drops"] = a.mask.p > 0;
   fields["threshold"] = py::make_tuple(threshold.high, threshold.low);
   fields["scale"] = keep_scale(a.mask.p);
-  fields["key"] = py::make_tuple(int64_t(a.mask.key.seed), int64_t(a.mask.key.stream));
-  fields["stored_key"] = pointer(a.mask.stored_key, "int64");
+  fields["key"] = pointer(a.mask.key, "int64");
   fields["path"] = pointer(a.path.uniform, "float32");
   fields["samples"] = py::make_tuple(a.path.samples.size, a.path.samples.stride);
   fields["path_p"] = a.path.p;
@@ -122,14 +121,8 @@ void augment(const Augment& a, Context&) {
       pointer(a.std, "float32"), pointer(a.out));
 }
 
-bool capturing(Context&) {
-  const py::gil_scoped_acquire gil;
-  return launchers.attr("capturing")().cast<bool>();
-}
-
-constexpr Backend kBackend{
-    dropout_forward, dropout_backward, batch_norm_forward, batch_norm_backward,
-    sgd_step,        augment,          capturing};
+constexpr Backend kBackend{dropout_forward,     dropout_backward, batch_norm_forward,
+                           batch_norm_backward, sgd_step,         augment};
 
 }  // namespace python_backend
 

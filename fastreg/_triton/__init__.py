@@ -18,4 +18,3 @@ batch_norm_forward = torch._disable_dynamo(batch_norm.forward)
 batch_norm_backward = torch._disable_dynamo(batch_norm.backward)
 sgd_step = torch._disable_dynamo(sgd.step)
 apply_augment = torch._disable_dynamo(augment.apply)
-capturing = torch.cuda.is_current_stream_capturing

@@ -171,7 +171,7 @@ def _row(table: tl.tensor, K: tl.constexpr, place: tl.tuple, LIE: tl.constexpr) 
 def _apply_kernel(
     x: tl.tensor, residual: tl.tensor, y: tl.tensor, table: tl.tensor,
     numel: tl.int64, size: tl.int64, inner: tl.int64,
-    mask: tl.tensor, key: tl.tensor, seed: tl.int64, counter: tl.int64,
+    mask: tl.tensor, key: tl.tensor,
     high: tl.int64, low: tl.int64,
     scale: tl.float64, slope: tl.float64,
     path: tl.tensor, samples: tl.int64, sample_stride: tl.int64, path_p: tl.float64,
@@ -187,7 +187,7 @@ def _apply_kernel(
         if whole == WHOLE:
             _apply(
                 x, residual, y, normal, factor, pack, i, None if WHOLE else i < numel,
-                mask, key, (seed, counter, high, low), scale, slope, ACTIVATION, DROPS, A,
+                mask, key, (high, low), scale, slope, ACTIVATION, DROPS, A,
             )  # fmt: skip
 
 
@@ -206,11 +206,11 @@ def _activation_input(
 def _apply(
     x: tl.tensor, residual: tl.tensor, y: tl.tensor, normal: tl.tuple, factor: tl.tensor,
     pack: tl.tensor, i: tl.tensor, valid: tl.tensor,
-    mask: tl.tensor, key: tl.tensor, draws: tl.tuple, scale: tl.float64, slope: tl.float64,
+    mask: tl.tensor, key: tl.tensor, digits: tl.tuple, scale: tl.float64, slope: tl.float64,
     ACTIVATION: tl.constexpr, DROPS: tl.constexpr, A: tl.constexpr,
 ) -> None:  # fmt: skip
     z = _activation_input(load(x, i, valid, A) - normal[0], normal, factor, residual, i, valid)
-    z = activate_and_drop(z, pack, valid, mask, key, draws, scale, slope, ACTIVATION, DROPS)
+    z = activate_and_drop(z, pack, valid, mask, key, digits, scale, slope, ACTIVATION, DROPS)
     store(y, i, valid, z)
 
 

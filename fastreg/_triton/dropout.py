@@ -20,7 +20,7 @@ from fastreg._triton.launch import Array, arithmetic, kernel, load, store
 def _forward_kernel(
     x: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor,
     numel: tl.int64, bias_size: tl.int64, inner: tl.int64,
-    mask: tl.tensor, key: tl.tensor, seed: tl.int64, counter: tl.int64,
+    mask: tl.tensor, key: tl.tensor,
     high: tl.int64, low: tl.int64,
     scale: tl.float64, slope: tl.float64,
     path: tl.tensor, samples: tl.int64, sample_stride: tl.int64, path_p: tl.float64,
@@ -34,7 +34,7 @@ def _forward_kernel(
         if whole == WHOLE:
             _forward(
                 x, bias, residual, y, (bias_size, inner), pack, i, None if WHOLE else i < numel,
-                mask, key, (seed, counter, high, low), scale, slope,
+                mask, key, (high, low), scale, slope,
                 path_factor(path, pack, (samples, sample_stride, path_p, path_scale), PATH_LIE, A),
                 ACTIVATION, DROPS, LIE, A,
             )  # fmt: skip
@@ -44,7 +44,7 @@ def _forward_kernel(
 def _forward(
     x: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor, axis: tl.tuple,
     pack: tl.tensor, i: tl.tensor, valid: tl.tensor,
-    mask: tl.tensor, key: tl.tensor, draws: tl.tuple, scale: tl.float64, slope: tl.float64,
+    mask: tl.tensor, key: tl.tensor, digits: tl.tuple, scale: tl.float64, slope: tl.float64,
     factor: tl.tensor,
     ACTIVATION: tl.constexpr, DROPS: tl.constexpr, LIE: tl.constexpr, A: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -52,7 +52,7 @@ def _forward(
     if bias is not None:
         z += along(bias, pack, axis[0], axis[1], LIE, A)
     z = factor * activate_and_drop(
-        z, pack, valid, mask, key, draws, scale, slope, ACTIVATION, DROPS
+        z, pack, valid, mask, key, digits, scale, slope, ACTIVATION, DROPS
     )
     if residual is not None:
         z += load(residual, i, valid, A)

@@ -21,8 +21,7 @@ class Epilogue(NamedTuple):
     drops: bool
     threshold: tuple[int, int]
     scale: float
-    key: tuple[int, int]
-    stored_key: Array
+    key: Array
     path: Array
     samples: tuple[int, int]
     path_p: float
@@ -47,8 +46,8 @@ class Epilogue(NamedTuple):
         return self.arguments() | {"PATH_LIE": lie(*self.samples)}
 
     def forward_arguments(self) -> dict[str, Any]:
-        numbers = zip(("seed", "counter", "high", "low"), self.key + self.threshold, strict=True)
-        return self.flat_arguments() | dict(numbers) | {"key": self.stored_key}
+        high, low = self.threshold
+        return self.flat_arguments() | {"key": self.key, "high": high, "low": low}
 
 
 @triton.jit
@@ -104,14 +103,12 @@ def through_activation(
 
 
 @triton.jit
-def _draw(pack: tl.tensor, draws: tl.tuple, key: tl.tensor) -> tl.tensor:
-    """The rule of csrc/common/philox.h."""
-    seed, counter, high, low = draws
-    if key is not None:
-        seed, counter = tl.load(key), tl.load(key + 1)
-    counter = counter.to(tl.int64) + tl.zeros_like(pack)
+def _draw(pack: tl.tensor, digits: tl.tuple, key: tl.tensor) -> tl.tensor:
+    """The rule of csrc/common/philox.h. `digits` are those of its threshold."""
+    high, low = digits
+    counter = tl.load(key + 1) + tl.zeros_like(pack)
     w0, w1, w2, w3 = tl.philox(
-        seed.to(tl.int64),
+        tl.load(key),
         counter.to(tl.uint32), (counter >> 32).to(tl.uint32),
         pack.to(tl.uint32), (pack >> 32).to(tl.uint32),
     )  # fmt: skip
@@ -131,7 +128,7 @@ def _drop(x: tl.tensor, kept: tl.tensor, scale: tl.float64) -> tl.tensor:
 @triton.jit
 def activate_and_drop(
     z: tl.tensor, pack: tl.tensor, valid: tl.tensor, mask: tl.tensor, key: tl.tensor,
-    draws: tl.tuple, scale: tl.float64, slope: tl.float64,
+    digits: tl.tuple, scale: tl.float64, slope: tl.float64,
     ACTIVATION: tl.constexpr, DROPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """mask * activation(z) on packs, writing the mask."""
@@ -139,7 +136,7 @@ def activate_and_drop(
     if mask is not None:
         kept = tl.full(z.shape, 1, tl.int1)
         if DROPS:
-            kept = _draw(pack, draws, key)
+            kept = _draw(pack, digits, key)
             y = _drop(y, kept, scale)
         if ACTIVATION == RELU or ACTIVATION == RELU6:
             kept = tl.where(_closed(z, ACTIVATION), False, kept)
