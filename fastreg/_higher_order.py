@@ -24,11 +24,18 @@ def register() -> None:
         )
 
 
-def _through_mask(grad: Tensor, bits: Tensor | None, dim_order: Sequence[int], p: float) -> Tensor:
+def _holds_gate(bits: Tensor | None, activation: str) -> bool:
+    return bits is not None and activation in ("relu", "relu6")
+
+
+def _through_mask(
+    grad: Tensor, bits: Tensor | None, dim_order: Sequence[int], p: float, activation: str
+) -> Tensor:
     if bits is None:
         return grad
     kept = Mask(bits, grad.shape, dim_order, p).to_bool()
-    return scale_kept(grad, kept, p) if p > 0 else grad.where(kept, 0)
+    scaled = scale_kept(grad, kept, p)
+    return scaled.where(kept, 0) if _holds_gate(bits, activation) else scaled
 
 
 def _through_path(x: Tensor, uniform: Tensor | None, p: float, scale: bool) -> Tensor:
@@ -55,7 +62,8 @@ def _dropout(
     scale_by_keep: bool,
 ) -> tuple[Tensor, Tensor]:
     graph = torch.is_grad_enabled()
-    g = _through_mask(_through_path(widen(grad), path, path_p, scale_by_keep), mask, dim_order, p)
+    g = _through_path(widen(grad), path, path_p, scale_by_keep)
+    g = _through_mask(g, mask, dim_order, p, activation)
     if x is not None:
         with torch.enable_grad():
             z = x.to(g.dtype) + (0 if bias is None else bias)
@@ -84,9 +92,10 @@ def _batch_norm(
     p: float,
     path_p: float,
     scale_by_keep: bool,
+    _bias_type: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
     graph = torch.is_grad_enabled()
-    g = _through_mask(widen(grad), mask, dim_order, p)
+    g = _through_mask(widen(grad), mask, dim_order, p, activation)
     with torch.enable_grad():
         # Aliases, so that one input being computed from another does not count twice.
         x = x.view_as(x)
@@ -95,11 +104,11 @@ def _batch_norm(
             centred, moments = batch_moments(x.to(g.dtype), group)
             invstd = torch.rsqrt(moments.variance + eps)
         else:
-            mean_high, mean_low, invstd = statistics
+            mean_high, mean_low, invstd = statistics[:3]
             centred = x.to(g.dtype) - along(mean_high, 1, x) - along(mean_low, 1, x)
         branch = affine(centred, invstd, weight, bias).to(g.dtype)
         branch = _through_path(branch, path, path_p, scale_by_keep)
-        if activation != "none":
+        if activation != "none" and not _holds_gate(mask, activation):
             z = branch if residual is None else branch + residual
             g = _through_activation(g, z, (activation, slope), graph)
         inputs = [

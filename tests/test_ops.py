@@ -29,7 +29,8 @@ def samples(dtype=torch.float32):
     backward = {"grad": grad, "mask": mask, "path": path}
     rows = torch.rand(6, 5, dtype=torch.float64) + 2
     saved = {"statistics": torch.rand(3, 5), "training": True, "eps": 1e-5, "wanted": [True] * 4}
-    norm_backward = norm | backward | saved | {"group": "", "pooled": None}
+    norm_backward = norm | backward | saved | {"group": "", "pooled": None, "bias_type": None}
+    with_affine = {"statistics": torch.rand(5, 5), "bias": None, "bias_type": torch.float32}
     return {
         "dropout": dropout | {"residual": other} | generator,
         "dropout_with_mask": {"x": x, "p": 0.3} | order | generator,
@@ -53,9 +54,10 @@ def samples(dtype=torch.float32):
         | running
         | rates
         | draws
-        | {"fixed_mean": None, "fixed_var": None, "pooled": rows, "for_backward": True},
+        | {"fixed_mean": None, "fixed_var": None, "pooled": rows, "for_backward": True}
+        | {"with_affine": True},
         "_batch_norm_moments": {"x": x, "batches": running["batches"]} | order,
-        "_batch_norm_backward": norm_backward | {"pooled": rows[:3]},
+        "_batch_norm_backward": norm_backward | {"pooled": rows[:3]} | with_affine,
         "_batch_norm_sums": norm_backward,
     }
 

@@ -58,13 +58,18 @@ struct Gaps {
 // whole of the last 32-bit word.
 //
 // A forward pass draws the bits if `draw` is set. If `gate` is set, it then clears (or, with no
-// draw, writes) them where its ReLU or ReLU6 is closed. A backward pass only reads them.
+// draw, writes) them where its ReLU or ReLU6 is closed. A backward pass only reads them, and has
+// `gate` set if its forward pass had.
 struct Mask {
   uint8_t* bits = nullptr;
   double p = 0;  // above 0, elements are multiplied by their bit and by keep_scale(p)
   bool draw = false;
   bool gate = false;
   const Key* key = nullptr;  // on the device, and present if `draw` is set
+
+  // Whether a backward pass multiplies by the bits, so that a dropped NaN shows. Otherwise it
+  // selects by them, since a closed gate passes on no gradient, not even an infinite one.
+  FASTREG_INLINE bool multiplies() const { return p > 0 && !gate; }
 };
 
 // Sample n is multiplied by `scale` if uniform[n] >= p, else by zero.
@@ -135,13 +140,17 @@ struct BatchNorm {
 };
 
 struct BatchNormForward : BatchNorm {
-  Array running_mean;  // updated in training, else read
+  // Read in evaluation. Training updates a channel's two values only if both are then finite.
+  Array running_mean;
   Array running_var;
   int64_t* batches;  // if present, incremented by the call that sums over x
   bool cumulative;   // the momentum is 1 / batches, after the increment
   double momentum;
   double eps;
   Array y;  // in evaluation, may be x itself
+  // If present, [2, C] in the arithmetic type: it gets the weight (or 1) and the bias (or 0), from
+  // which the backward pass recomputes the activation's input.
+  Array affine;
 };
 
 struct BatchNormBackward : BatchNorm {

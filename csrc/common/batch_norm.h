@@ -5,6 +5,8 @@
 //   dx = g * scale + d * slope + offset
 #pragma once
 
+#include <cfloat>
+
 #include "common/math.h"
 
 namespace fastreg {
@@ -102,6 +104,17 @@ struct ChannelGradient {
 
 FASTREG_INLINE double moving_average(double running, double batch, double momentum) {
   return (1 - momentum) * running + momentum * batch;
+}
+
+FASTREG_INLINE double largest_finite(DType dtype) {
+  if (dtype == DType::Float16) return 65504;
+  if (dtype == DType::BFloat16) return 0x1.fep127;
+  return dtype == DType::Float32 ? FLT_MAX : DBL_MAX;
+}
+
+// Whether a running statistic would be finite in its dtype. One that is not never recovers.
+FASTREG_INLINE bool is_storable(double value, double largest) {
+  return std::fabs(value) <= largest;
 }
 
 }  // namespace fastreg

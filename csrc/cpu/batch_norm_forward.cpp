@@ -25,17 +25,38 @@ void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots
   if (!with_short_planes(inner, across)) across(inner);
 }
 
-void update_running(Array running, const Group& group, const double* batch, double momentum) {
-  if (!running) return;
-  Types::with(running.dtype, [&]<class T>(T) {
-    const Scratch<Arithmetic<T>> memory(1, group.channels);
-    Arithmetic<T>* const values = memory[0];
-    read(running, group.first, group.channels, values);
-    for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
-      values[c] = moving_average(values[c], batch[c], momentum);
-    });
-    write(running, group.first, group.channels, values);
+// `R` holds the values of both running statistics exactly.
+template <class R>
+void update_running_as(const BatchNormForward& a, const Group& group, const Scratch<double>& batch,
+                       double momentum) {
+  const Scratch<R> running(2, group.channels);
+  R *const mean = running[0], *const variance = running[1];
+  const double *const batch_mean = batch[0], *const batch_variance = batch[1];
+  const double largest_mean = largest_finite(a.running_mean.dtype);
+  const double largest_variance = largest_finite(a.running_var.dtype);
+  read(a.running_mean, group.first, group.channels, mean);
+  read(a.running_var, group.first, group.channels, variance);
+  for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
+    const double old_mean = mean[c], old_variance = variance[c];
+    const double new_mean = moving_average(old_mean, batch_mean[c], momentum);
+    const double new_variance = moving_average(old_variance, batch_variance[c], momentum);
+    const bool mean_fits = is_storable(new_mean, largest_mean);
+    const bool variance_fits = is_storable(new_variance, largest_variance);
+    mean[c] = mean_fits & variance_fits ? new_mean : old_mean;
+    variance[c] = mean_fits & variance_fits ? new_variance : old_variance;
   });
+  write(a.running_mean, group.first, group.channels, mean);
+  write(a.running_var, group.first, group.channels, variance);
+}
+
+// `batch` has a row of means and one of unbiased variances.
+void update_running(const BatchNormForward& a, const Group& group, const Scratch<double>& batch,
+                    double momentum) {
+  if (!a.running_mean) return;
+  if (a.running_mean.dtype == DType::Float64 || a.running_var.dtype == DType::Float64) {
+    return update_running_as<double>(a, group, batch, momentum);
+  }
+  update_running_as<float>(a, group, batch, momentum);
 }
 
 template <class T, class A>
@@ -64,8 +85,7 @@ void batch_statistics(const BatchNormForward& a, const Group& group, const Saved
     });
     if (poor && !retried) continue;
     share_sums(a, group, sums);
-    update_running(a.running_mean, group, first, momentum);
-    update_running(a.running_var, group, second, momentum);
+    update_running(a, group, sums, momentum);
     return;
   }
 }
@@ -80,9 +100,7 @@ void pooled_statistics(const BatchNormForward& a, const Group& group, const Save
     saved.set(c, Statistics<A>::of({all.first, 0, all.second}, a.eps));
     batch[0][c] = all.first, batch[1][c] = all.second * (all.count / (all.count - 1));
   }
-  if (all.count < 2) return;
-  update_running(a.running_mean, group, batch[0], momentum);
-  update_running(a.running_var, group, batch[1], momentum);
+  if (all.count > 1) update_running(a, group, batch, momentum);
 }
 
 template <class A>
@@ -118,6 +136,11 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
     running_statistics(a, group, saved);
   }
   normalize_rows(a, group, saved, table);
+  if (a.affine) {
+    A* const weight = static_cast<A*>(a.affine.data) + group.first;
+    read(a.weight, group.first, group.channels, weight, A(1));
+    read(a.bias, group.first, group.channels, weight + a.channels.size, A(0));
+  }
 
   with_epilogue<T>(a, group, true, a.activation.is_gate() && a.residual, [&](auto epilogue) {
     const auto body = [=](int64_t i, int n, const Coefficients<A, 3>& k) FASTREG_MUTABLE_LAMBDA {

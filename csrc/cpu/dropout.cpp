@@ -55,8 +55,11 @@ struct Source {
   }
 };
 
-// Dropout with no bias and no activation, in either direction. kPlain: nothing but the mask.
-template <bool kPlain, class From, class To>
+// The first two are for a mask alone; see Mask::multiplies.
+enum class Loop { Multiply, Select, General };
+
+// Dropout with no bias and no activation, in either direction.
+template <Loop kLoop, class From, class To>
 __attribute__((noinline)) void drop(const From* from, const To* residual, Output<To> to,
                                     const Mask& mask, const DropPath& samples, Tile tile) {
   using A = Arithmetic<From>;
@@ -64,8 +67,10 @@ __attribute__((noinline)) void drop(const From* from, const To* residual, Output
   PathLanes<A> path(samples);
   const auto body = [=](int64_t i, int n) FASTREG_MUTABLE_LAMBDA {
     Lanes<A> v = read_for<To>(from, i, n);
-    v = kPlain ? lanes.drop(i, n, v) : path.apply(i, lanes.backward(i, n, v));
-    to.store(i, !kPlain && residual ? v + read_ahead(residual, i, n) : v, n);
+    if constexpr (kLoop == Loop::Multiply) v = lanes.drop(i, n, v);
+    if constexpr (kLoop == Loop::Select) v = lanes.select(i, n, v);
+    if constexpr (kLoop == Loop::General) v = path.apply(i, lanes.backward(i, n, v));
+    to.store(i, kLoop == Loop::General && residual ? v + read_ahead(residual, i, n) : v, n);
   };
   for_each_vector<Lanes<A>>(tile.begin, tile.begin + tile.length, body);
 }
@@ -96,8 +101,10 @@ void drop_all(int64_t numel, Source<From> source, const To* residual, Output<To>
               const Mask& mask, const DropPath& path) {
   if (path.uniform && !mask.bits) return drop_samples(numel, source, residual, to, path);
   const SpreadPath spread(path);
-  const auto loop =
-      mask.p > 0 && !residual && !path.uniform ? drop<true, From, To> : drop<false, From, To>;
+  auto loop = drop<Loop::General, From, To>;
+  if (mask.bits && !residual && !path.uniform) {
+    loop = mask.multiplies() ? drop<Loop::Multiply, From, To> : drop<Loop::Select, From, To>;
+  }
   for_each_tile(numel, mask.draw ? kGrain : kLightGrain, [&](Tile tile) {
     source.for_each_piece(mask, tile, [&](Tile piece, const From* from) {
       loop(from, residual, to, mask, spread, piece);

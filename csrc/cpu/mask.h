@@ -38,12 +38,15 @@ class MaskLanes {
         scale_(keep_scale(mask.p)),
         drops_(mask.p > 0),
         gates_(mask.gate),
+        multiplies_(mask.multiplies()),
         cuts_bytes_(cuts_bytes) {}
 
   // A multiplication and not a selection, so that a dropped NaN or Inf shows.
   FASTREG_INLINE V drop(int64_t i, int n, V v) const {
     return v * where_bits(get(i, n), splat<V>(scale_));
   }
+
+  FASTREG_INLINE V select(int64_t i, int n, V g) const { return where_open(i, n, g * scale_); }
 
   // mask * activation(z)
   template <class Act>
@@ -55,7 +58,8 @@ class MaskLanes {
   }
 
   FASTREG_INLINE V backward(int64_t i, int n, V g) const {
-    return drops_ ? drop(i, n, g) : bits_ ? where_open(i, n, g) : g;
+    if (multiplies_) return drop(i, n, g);
+    return bits_ ? select(i, n, g) : g;
   }
 
   FASTREG_INLINE void save_gate(int64_t i, int n, const Gate<V>& gate, V z, bool drawn) const {
@@ -97,7 +101,7 @@ class MaskLanes {
 
   uint8_t* bits_;
   A scale_;
-  bool drops_, gates_, cuts_bytes_;
+  bool drops_, gates_, multiplies_, cuts_bytes_;
 };
 
 // The same path. Where a vector would meet several samples, their draws are repeated so that each

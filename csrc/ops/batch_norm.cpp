@@ -80,6 +80,27 @@ Tensor empty_row(const Tensor& x, at::ScalarType type) {
   return allocate(x, type, {3, x.sym_size(1)});
 }
 
+// The saved statistics have three rows, which the weight and the bias follow where the backward
+// pass recomputes an activation's input. The parameters themselves may have changed by then.
+constexpr int64_t kWeightRow = 3, kBiasRow = 4;
+
+int64_t saved_rows(bool with_affine) { return with_affine ? kBiasRow + 1 : kWeightRow; }
+
+bool has_affine(const Tensor& statistics) {
+  return statistics.dim() == 2 && statistics.sym_size(0) == saved_rows(true);
+}
+
+Array from_row(const Tensor& statistics, int64_t row) {
+  Array array = input(statistics);
+  array.data = static_cast<char*>(array.data) + row * statistics.size(1) * statistics.itemsize();
+  return array;
+}
+
+// The counter to increment, if any. A batch that is recomputed was counted the first time.
+int64_t* counter(const MaybeTensor& batches) {
+  return has(batches) && !in_backward() ? writable<int64_t>(*batches) : nullptr;
+}
+
 // Counts the batch, and returns this rank's row of the forward pass; see Pool.
 Tensor moments(const Tensor& x, const MaybeTensor& batches, at::IntArrayRef dim_order) {
   const Epilogue e{dim_order, "none", 0, 0, 0, true};
@@ -90,12 +111,12 @@ Tensor moments(const Tensor& x, const MaybeTensor& batches, at::IntArrayRef dim_
   const Tensor own = empty_row(x, at::kDouble);
   if (x.is_meta()) return own;
   if (x.numel() == 0) {
-    if (has(batches)) backed(*batches).add_(1);
+    if (counter(batches)) batches->add_(1);
     return own.zero_();
   }
   const Inputs inputs(layout, x.scalar_type(), x, {}, {}, {}, {});
   BatchNormForward call{inputs.describe(layout, e, true, {}, {}, {writable<double>(own)})};
-  call.batches = has(batches) ? writable<int64_t>(*batches) : nullptr;
+  call.batches = counter(batches);
   call.eps = 1;
   Launcher(x.device()).run(&Backend::batch_norm_forward, call);
   return own;
@@ -104,13 +125,14 @@ Tensor moments(const Tensor& x, const MaybeTensor& batches, at::IntArrayRef dim_
 // Returns y, the statistics and the mask. Evaluation passes `fixed_mean` and `fixed_var`, which
 // the schema does not declare as written; training passes the running ones, if it has any.
 // `pooled` is what moments() returned on every rank. The statistics, and a ReLU's gate in the mask,
-// are kept only `for_backward`.
+// are kept only `for_backward`, and the weight and the bias beside them only `with_affine`.
 std::tuple<Tensor, Tensor, Tensor> forward(
     const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
     const MaybeTensor& batches, const MaybeTensor& fixed_mean, const MaybeTensor& fixed_var,
     const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& residual,
     const MaybeTensor& key, const MaybeTensor& path, const MaybeTensor& pooled,
-    std::optional<double> momentum, double eps, FASTREG_EPILOGUE_PARAMETERS, bool for_backward) {
+    std::optional<double> momentum, double eps, FASTREG_EPILOGUE_PARAMETERS, bool for_backward,
+    bool with_affine) {
   const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
   const Check check{kName, x};
   const bool training = !has(fixed_mean), gate = for_backward && gate_in_mask(e, residual);
@@ -123,23 +145,26 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   const Layout layout(x, dim_order);
   const at::ScalarType type = promoted(x, x.scalar_type(), residual);
   const Tensor y = layout.empty(type);
-  const Tensor statistics = for_backward ? empty_row(x, arithmetic_type(type)) : Tensor();
+  const Tensor statistics =
+      for_backward ? allocate(x, arithmetic_type(type), {saved_rows(with_affine), x.sym_size(1)})
+                   : Tensor();
   const Tensor bits = Epilogue::empty_mask(x, p > 0 || gate);
   if (x.is_meta()) return {y, statistics, bits};
   if (x.numel() == 0) {
-    if (!has(pooled) && has(batches)) backed(*batches).add_(1);
+    if (!has(pooled) && counter(batches)) batches->add_(1);
     if (has(pooled) && x.size(1) > 0) {  // the running statistics follow the other ranks' batches
       forward(x.new_zeros({1, x.size(1)}), running_mean, running_var, batches, {}, {}, {}, {}, {},
-              {}, {}, pooled, momentum, eps, {0, 1}, "none", 0, 0, 0, true, false);
+              {}, {}, pooled, momentum, eps, {0, 1}, "none", 0, 0, 0, true, false, false);
     }
     return {y, zeroed(statistics), bits};
   }
 
-  const bool updates = training && has(mean);
+  const bool updates = training && has(mean) && !in_backward();
   if (updates) at::assert_no_internal_overlap(*mean), at::assert_no_internal_overlap(*variance);
   const Inputs inputs(layout, type, x, weight, bias, residual, path, *only_if(!training, y));
-  const Held dense_mean = contiguous(mean), dense_variance = contiguous(variance),
-             dense_key = contiguous(key), rows = contiguous(pooled);
+  const Held dense_mean = contiguous(only_if(updates || !training, mean));
+  const Held dense_variance = contiguous(only_if(updates || !training, variance));
+  const Held dense_key = contiguous(key), rows = contiguous(pooled);
   Launcher(x.device())
       .run(&Backend::batch_norm_forward,
            {inputs.describe(layout, e, training, output(statistics),
@@ -147,8 +172,9 @@ std::tuple<Tensor, Tensor, Tensor> forward(
                             {nullptr, readable<double>(*rows), ranks.expect_int()}),
             /*running_mean=*/updates ? output(*dense_mean) : input(*dense_mean),
             /*running_var=*/updates ? output(*dense_variance) : input(*dense_variance),
-            /*batches=*/has(batches) ? writable<int64_t>(*batches) : nullptr,
-            /*cumulative=*/!momentum && has(batches), momentum.value_or(0), eps, output(y)});
+            /*batches=*/counter(batches),
+            /*cumulative=*/!momentum && counter(batches), momentum.value_or(0), eps, output(y),
+            /*affine=*/for_backward && with_affine ? from_row(statistics, kWeightRow) : Array{}});
   if (updates && !dense_mean->is_same(*mean)) mean->copy_(*dense_mean);
   if (updates && !dense_variance->is_same(*variance)) variance->copy_(*dense_variance);
   return {y, statistics, bits};
@@ -156,31 +182,36 @@ std::tuple<Tensor, Tensor, Tensor> forward(
 
 // Returns the gradients of x, weight, bias and residual, as far as they are `wanted`. With
 // kShares, the first is instead this rank's row of sums; `pooled` is the total of those rows.
-// Only the reference reads `eps` and `group`.
+// Only the reference reads `eps` and `group`. `bias_type` takes the place of a `bias` that is
+// absent.
 template <bool kShares>
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
     const Tensor& grad, const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias,
     const MaybeTensor& residual, const Tensor& statistics, const MaybeTensor& mask,
     const MaybeTensor& path, const MaybeTensor& pooled, bool training, double /*eps*/,
-    std::string_view /*group*/, std::array<bool, 4> wanted, FASTREG_EPILOGUE_PARAMETERS) {
+    std::string_view /*group*/, std::array<bool, 4> wanted, FASTREG_EPILOGUE_PARAMETERS,
+    std::optional<at::ScalarType> bias_type) {
   const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
   const Check check{kName, x};
   const at::ScalarType type = grad.scalar_type();
   check_inputs(check, weight, bias, residual, e);
   check.floating("grad", grad);
   check.shape("grad", grad, x.sym_sizes());
-  check.exactly("statistics", statistics, {3, x.sym_size(1)}, arithmetic_type(type));
+  check.exactly("statistics", statistics, {saved_rows(has_affine(statistics)), x.sym_size(1)},
+                arithmetic_type(type));
   const Layout layout(x, dim_order);
-  const auto like = [&](const MaybeTensor& t, bool want) {
-    return want && has(t) ? allocate(x, t->scalar_type(), x.sym_size(1)) : Tensor();
-  };
+  if (has(bias)) bias_type = bias->scalar_type();
   if (has(pooled)) check.exactly("pooled", *pooled, {3, x.sym_size(1)}, at::kDouble);
   // One pass writes the gradients of x and of the residual.
   const Tensor first = kShares                  ? empty_row(x, at::kDouble)
                        : wanted[0] || wanted[3] ? layout.empty(type)
                                                 : Tensor();
   const Tensor grad_residual = wanted[3] && !kShares ? layout.empty(type) : Tensor();
-  const Tensor grad_weight = like(weight, wanted[1]), grad_bias = like(bias, wanted[2]);
+  const Tensor grad_weight =
+      wanted[1] && has(weight) ? allocate(x, weight->scalar_type(), x.sym_size(1)) : Tensor();
+  const Tensor grad_bias =
+      wanted[2] && bias_type ? allocate(x, *bias_type, x.sym_size(1)) : Tensor();
+  if (grad_bias.defined()) check.floating("bias", grad_bias);
   if (x.is_meta()) return {first, grad_weight, grad_bias, grad_residual};
   if (x.numel() == 0) return {zeroed(first), zeroed(grad_weight), zeroed(grad_bias), grad_residual};
 
@@ -189,27 +220,33 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   const Held dense_statistics = contiguous(statistics), bits = contiguous(mask);
   const Pool pool =
       kShares ? Pool{writable<double>(first)} : Pool{nullptr, readable<double>(*total)};
+  BatchNorm shared = inputs.describe(layout, e, training || kShares || has(pooled),
+                                     input(*dense_statistics), e.backward_mask(check, *bits), pool);
+  shared.activation = e.recomputed_activation(has(mask));
+  if (has_affine(statistics)) {
+    shared.weight = from_row(*dense_statistics, kWeightRow);
+    shared.bias = from_row(*dense_statistics, kBiasRow);
+  }
   Launcher(x.device())
       .run(&Backend::batch_norm_backward,
-           {inputs.describe(layout, e, training || kShares || has(pooled), input(*dense_statistics),
-                            e.backward_mask(check, *bits), pool),
-            input(*dense_grad), kShares ? Array{} : output(first), output(grad_residual),
+           {shared, input(*dense_grad), kShares ? Array{} : output(first), output(grad_residual),
             output(grad_weight), output(grad_bias)});
   return {first, grad_weight, grad_bias, grad_residual};
 }
 
-// It saves neither the output nor the running statistics, so both may change before it runs.
+// It does not save the output, the bias or the running statistics, so they may change before it
+// runs.
 struct Backward {
   static constexpr const char* kName = "fastreg::BatchNormBackward";
-  static constexpr size_t kInputs = 4, kSaved = 7;
+  static constexpr size_t kInputs = 4, kSaved = 6;
 
   static variable_list backward(const Tensor& given, std::array<bool, kInputs> wanted,
                                 const std::array<MaybeTensor, kSaved>& saved,
-                                at::ArrayRef<c10::IValue> options) {
+                                at::ArrayRef<c10::IValue> options, const edge_list& edges) {
     using Signature = decltype(batch_norm_op::backward<false>);
     static const auto kernel = find_op<Signature>("fastreg::_batch_norm_backward");
     static const auto reference = find_op<Signature>("fastreg::_batch_norm_backward_reference");
-    const auto& [x, weight, bias, residual, statistics, mask, path] = saved;
+    const auto& [x, saved_weight, residual, statistics, mask, path] = saved;
     const bool training = options[0].toBool();
     const double eps = options[1].toDouble();
     const std::string_view group = options[2].isNone() ? "" : options[2].toStringView();
@@ -218,13 +255,22 @@ struct Backward {
     // The other ranks wait for this one's sums, even if they are zero.
     const Tensor grad = given.defined() ? given : at::zeros_like(*x, options[3].toScalarType());
     at::DimVector order;
-    const Epilogue e = Epilogue::restore(options.slice(4), order);
+    const Epilogue e = Epilogue::restore(options.slice(5), order);
+    const auto bias_type = options[4].toOptional<at::ScalarType>();
+    MaybeTensor weight = saved_weight, bias;
+    if (needs_reference(grad) && has_affine(*statistics)) {
+      weight = with_gradient_edge((*statistics)[kWeightRow], edges[1]);
+      bias = with_gradient_edge((*statistics)[kBiasRow], edges[2]);
+    } else if (needs_reference(grad) && bias_type) {  // no gradient depends on its values
+      bias = with_gradient_edge(at::zeros_like((*statistics)[0]), edges[2]);
+    }
     // With nothing after the addition, the residual's gradient is the incoming one.
     const bool passes_through = !mask && !residual && std::exchange(wanted[3], false);
 
     const auto run = [&](const auto& op, const MaybeTensor& pooled, std::array<bool, 4> which) {
       return call_backward(op, reference, grad, *x, weight, bias, residual, *statistics, mask, path,
-                           pooled, training, eps, group, which, FASTREG_EPILOGUE_FIELDS(e.));
+                           pooled, training, eps, group, which, FASTREG_EPILOGUE_FIELDS(e.),
+                           bias_type);
     };
     if (group.empty() || !wanted[0] || needs_reference(grad)) {
       std::tie(result[0], result[1], result[2], result[3]) = run(kernel, {}, wanted);
@@ -252,6 +298,15 @@ Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeT
                   std::string_view group, int64_t ranks) {
   using namespace batch_norm_op;
   static const auto kernel = find_op<decltype(forward)>("fastreg::_batch_norm_forward");
+  if (has(batches) && batches->is_floating_point()) {  // as Module.type() leaves it
+    const Tensor before = batches->to(at::kLong);
+    const Tensor after = before.clone();
+    const Tensor y =
+        batch_norm(x, running_mean, running_var, after, weight, bias, residual, training, momentum,
+                   eps, FASTREG_EPILOGUE_FIELDS(), generator, group, ranks);
+    batches->add_(after.sub(before));
+    return y;
+  }
   const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
   const Check check{kName, x};
   check_inputs(check, weight, bias, residual, e);  // before the generator moves
@@ -268,17 +323,19 @@ Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeT
     pooled = all_gather(call_kernel(own, x, batches, dim_order), group, ranks);
   }
   const bool history = needs_grad({x, weight, bias, residual});
+  const bool recomputes = e.parsed_activation().kind && !gate_in_mask(e, residual);
+  const bool with_affine = recomputes && (has(weight) || has(bias));
   const auto [y, statistics, mask] =
       call_kernel(kernel, x, training ? running_mean : none, training ? running_var : none,
                   training ? batches : none, training ? none : running_mean,
                   training ? none : running_var, weight, bias, residual, draws.key, draws.path,
-                  pooled, momentum, eps, FASTREG_EPILOGUE_FIELDS(), history);
+                  pooled, momentum, eps, FASTREG_EPILOGUE_FIELDS(), history, with_affine);
   if (history) {
-    const bool recomputes = e.parsed_activation().kind && !gate_in_mask(e, residual);
     History<Backward>::attach(
         y, {x, weight, bias, residual},
-        {x, weight, bias, only_if(recomputes, residual), statistics, mask, draws.path},
-        e.save(recomputes, training, eps, group.empty() ? c10::IValue() : group, y.scalar_type()));
+        {x, weight, only_if(recomputes, residual), statistics, mask, draws.path},
+        e.save(training, eps, group.empty() ? c10::IValue() : group, y.scalar_type(),
+               has(bias) ? bias->scalar_type() : c10::IValue()));
   }
   return y;
 }
@@ -295,7 +352,8 @@ TORCH_LIBRARY_FRAGMENT(fastreg, m) {
       "(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
       "Tensor(c!)? batches, Tensor? fixed_mean, Tensor? fixed_var, Tensor? weight, "
       "Tensor? bias, Tensor? residual, Tensor? key, Tensor? path, Tensor? pooled, float? momentum, "
-      "float eps, " FASTREG_EPILOGUE_SCHEMA ", bool for_backward=True) -> (Tensor, Tensor, Tensor)",
+      "float eps, " FASTREG_EPILOGUE_SCHEMA
+      ", bool for_backward=True, bool with_affine=False) -> (Tensor, Tensor, Tensor)",
       TORCH_FN(batch_norm_op::forward));
   define_kernel(m, "_batch_norm_moments",
                 "(Tensor x, Tensor(a!)? batches, int[] dim_order) -> Tensor",
@@ -303,7 +361,8 @@ TORCH_LIBRARY_FRAGMENT(fastreg, m) {
   const char* const backward =
       "(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor statistics, "
       "Tensor? mask, Tensor? path, Tensor? pooled, bool training, float eps, str group, "
-      "bool[4] wanted, " FASTREG_EPILOGUE_SCHEMA ") -> (Tensor, Tensor, Tensor, Tensor)";
+      "bool[4] wanted, " FASTREG_EPILOGUE_SCHEMA
+      ", ScalarType? bias_type=None) -> (Tensor, Tensor, Tensor, Tensor)";
   define_backward(m, "_batch_norm_backward", backward, TORCH_FN(batch_norm_op::backward<false>));
   define_kernel(m, "_batch_norm_sums", backward, TORCH_FN(batch_norm_op::backward<true>));
 }

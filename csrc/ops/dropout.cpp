@@ -79,7 +79,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const MaybeTensor& x,
   const Tensor grad_bias = bias_type ? allocate(grad, *bias_type, grad.sym_size(-1)) : Tensor();
   check_arguments(check, bias, std::nullopt, e);
   if (bias_type) check_arguments(check, grad_bias, std::nullopt, e);
-  const Activation parsed = e.parsed_activation();
+  const Activation parsed = e.recomputed_activation(has(mask));
   TORCH_CHECK(has(x) || !parsed.kind, check.op, ": an activation needs the forward input");
   if (has(x)) check.exactly("x", *x, grad.sym_sizes(), x_type);
   if (grad.is_meta()) return {grad_x, grad_bias};
@@ -115,6 +115,18 @@ const auto& backward_op() {
   return op;
 }
 
+// A copy of a vector, with no history. On a CPU, clone() would cost a fifth of a small call.
+Tensor snapshot(const Tensor& vector) {
+  if (!vector.is_cpu() || at::isTensorSubclassLike(vector) || vector.is_neg() ||
+      !vector.is_contiguous() || vector.numel() == 0) {
+    const at::NoGradGuard no_grad;
+    return vector.clone();
+  }
+  Tensor copy = allocate(vector, vector.scalar_type(), vector.sym_sizes());
+  std::memcpy(copy.mutable_data_ptr(), readable(vector), vector.nbytes());
+  return copy;
+}
+
 struct Backward {
   static constexpr const char* kName = "fastreg::DropoutBackward";
   static constexpr size_t kInputs = 3, kSaved = 4;
@@ -122,16 +134,17 @@ struct Backward {
   static void attach(const Tensor& y, const Tensor& x, const MaybeTensor& bias,
                      const MaybeTensor& residual, TensorRef mask, const MaybeTensor& path,
                      const Epilogue& e) {
-    const Activation activation = e.parsed_activation();
-    const bool recomputes = activation.kind && !activation.is_gate();
-    History<Backward>::attach(
-        y, {x, bias, residual}, {only_if(recomputes, x), only_if(recomputes, bias), mask, path},
-        e.save(recomputes, x.scalar_type(), (has(bias) ? *bias : x).scalar_type()));
+    const bool recomputes = e.parsed_activation().is_curve();
+    // torch would save the sum, and so let the bias change before the backward pass.
+    const Tensor bias_copy = recomputes && has(bias) ? snapshot(*bias) : Tensor();
+    History<Backward>::attach(y, {x, bias, residual},
+                              {only_if(recomputes, x), bias_copy, mask, path},
+                              e.save(x.scalar_type(), (has(bias) ? *bias : x).scalar_type()));
   }
 
   static variable_list backward(const Tensor& grad, std::array<bool, kInputs> wanted,
                                 const std::array<MaybeTensor, kSaved>& saved,
-                                at::ArrayRef<c10::IValue> options) {
+                                at::ArrayRef<c10::IValue> options, const edge_list& edges) {
     static const auto reference =
         find_op<decltype(dropout_op::backward)>("fastreg::_dropout_backward_reference");
     const auto [x_wanted, bias_wanted, residual_wanted] = wanted;
@@ -140,7 +153,9 @@ struct Backward {
     if (residual_wanted) result[2] = grad;
     if (!grad.defined() || !(x_wanted || bias_wanted)) return result;
 
-    const auto& [x, bias, mask, path] = saved;
+    const auto& [x, bias_copy, mask, path] = saved;
+    const MaybeTensor bias =
+        bias_copy && needs_reference(grad) ? with_gradient_edge(*bias_copy, edges[1]) : bias_copy;
     at::DimVector order;
     const Epilogue e = Epilogue::restore(options.slice(2), order);
     if (!x && !mask && !at::isTensorSubclassLike(grad) && grad.is_non_overlapping_and_dense()) {

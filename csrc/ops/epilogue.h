@@ -3,10 +3,12 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/rand.h>
 #include <ATen/ops/randint.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "ops/history.h"
 
@@ -54,6 +56,17 @@ inline Tensor draw_key(const Tensor& x, const MaybeGenerator& generator) {
   return key;
 }
 
+// A checkpoint does not restore an explicit generator: see fastreg/_recompute.py. The first test
+// is wider than the one there, and keeps other calls out of Python.
+inline void check_repeatable(const at::Generator& generator) {
+  const bool in_function =
+      !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
+  const bool has_hooks = !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+  if (!in_function && !has_hooks && !in_backward()) return;
+  const pybind11::gil_scoped_acquire gil;
+  pybind11::module_::import("fastreg._recompute").attr("check_repeatable")(generator);
+}
+
 struct Epilogue {
   at::IntArrayRef dim_order;
   std::string_view activation;
@@ -69,6 +82,12 @@ struct Epilogue {
     const auto found = std::find(std::begin(kNames), std::end(kNames), activation);
     TORCH_CHECK_VALUE(found != std::end(kNames), "fastreg: unknown activation '", activation, "'");
     return {static_cast<Activation::Kind>(found - kNames), slope};
+  }
+
+  // What a backward pass has to recompute. A mask that comes with a ReLU holds its gate.
+  Activation recomputed_activation(bool has_mask) const {
+    const Activation parsed = parsed_activation();
+    return has_mask && parsed.is_gate() ? Activation{} : parsed;
   }
 
   void check(const Check& check, const MaybeTensor& residual) const {
@@ -89,6 +108,7 @@ struct Epilogue {
   Draws draw(const Tensor& x, const MaybeGenerator& generator) const {
     Draws draws;
     if (x.sym_numel() == 0) return draws;
+    if (generator && (p > 0 || path_p > 0)) check_repeatable(*generator);
     if (path_p > 0 && x.is_cpu() && !at::isTensorSubclassLike(x)) {  // as rand, but sooner
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
       draws.path = allocate(x, at::kFloat, x.sym_size(0)).uniform_(0, 1, generator);
@@ -116,7 +136,9 @@ struct Epilogue {
   Mask backward_mask(const Check& check, const Tensor& bits) const {
     TORCH_CHECK(p == 0 || bits.defined(), check.op, ": p > 0 needs a mask");
     if (bits.defined()) check.exactly("mask", bits, mask_bytes(check.x), at::kByte);
-    return {const_cast<uint8_t*>(readable<uint8_t>(bits)), p};
+    return {.bits = const_cast<uint8_t*>(readable<uint8_t>(bits)),
+            .p = p,
+            .gate = bits.defined() && parsed_activation().is_gate()};
   }
 
   DropPath drop_path(const Check& check, const Layout& layout, const Tensor& uniform) const {
@@ -139,11 +161,11 @@ struct Epilogue {
     return bits;
   }
 
-  // The op's `own` values and then these. `recomputes`: the backward pass needs the activation.
+  // The op's `own` values and then these.
   template <class... Own>
-  Options save(bool recomputes, Own&&... own) const {
+  Options save(Own&&... own) const {
     Options options;
-    const int64_t kind = recomputes ? parsed_activation().kind : Activation::None;
+    const int64_t kind = parsed_activation().kind;
     [&](auto&&... values) { (options.emplace_back(values), ...); }(own..., kind, slope, p, path_p,
                                                                    scale_by_keep);
     options.append(dim_order.begin(), dim_order.end());

@@ -7,12 +7,14 @@
 #include <ATen/FuncTorchTLS.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include "ops/tensors.h"
 
 namespace fastreg::ops {
 
+using torch::autograd::edge_list;
 using torch::autograd::variable_list;
 
 // What a backward pass needs beside tensors. Compiled autograd can hash and pass on an IValue.
@@ -24,9 +26,21 @@ inline bool needs_grad(std::initializer_list<TensorRef> tensors) {
          });
 }
 
+// A forward call that is made during a backward pass repeats an earlier one, as under a checkpoint.
+inline bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
+
+// A copy of `values` whose gradient goes along `edge`. In a differentiable backward pass it stands
+// for an input that was not saved itself, so that it could change meanwhile.
+inline Tensor with_gradient_edge(const Tensor& values, const torch::autograd::Edge& edge) {
+  Tensor input = values.clone();
+  if (edge.is_valid()) torch::autograd::impl::set_gradient_edge(input, edge);
+  return input;
+}
+
 // A `Pass` has a name, its numbers of inputs and of saved tensors, and
-//   backward(grad, wanted, saved, options)
-// which returns a gradient for each input. `grad` is undefined if it is zero.
+//   backward(grad, wanted, saved, options, edges)
+// which returns a gradient for each input. `grad` is undefined if it is zero. `edges` lead to the
+// inputs, except under compiled autograd, which has no double backward.
 template <class Pass>
 class History final : public torch::autograd::Node {
   using Wanted = std::array<bool, Pass::kInputs>;
@@ -38,7 +52,7 @@ class History final : public torch::autograd::Node {
     if (const auto& functorch = at::functorch::functorchTLSAccessor()) {
       functorch->checkSupportsCppAutogradFunction();
     }
-    torch::autograd::edge_list edges(inputs.size());
+    edge_list edges(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!inputs[i]->defined()) continue;
       TORCH_CHECK_NOT_IMPLEMENTED(!inputs[i]->_fw_grad(0).defined(), Pass::kName,
@@ -87,7 +101,8 @@ class History final : public torch::autograd::Node {
       const auto wanted = packed.unpack<Wanted>();
       Saved saved;
       for (MaybeTensor& t : saved) t = packed.unpack<MaybeTensor>();
-      return Pass::backward(grads[0], wanted, saved, values.back().toTupleRef().elements());
+      return Pass::backward(grads[0], wanted, saved, values.back().toTupleRef().elements(),
+                            edge_list(Pass::kInputs));
     };
     const auto& compiler = dynamo::getPyCompilerInterface();
     const std::string function =
@@ -113,7 +128,7 @@ class History final : public torch::autograd::Node {
 
   variable_list apply(variable_list&& grads) override {
     const std::lock_guard lock(mutex_);
-    return Pass::backward(grads[0], wanted(), unpack(), options_);
+    return Pass::backward(grads[0], wanted(), unpack(), options_, next_edges());
   }
 
   Wanted wanted() const {

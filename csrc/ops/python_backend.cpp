@@ -33,6 +33,7 @@ py::object epilogue(const Arguments& a) {
   fields["slope"] = a.activation.slope;
   fields["mask"] = pointer(a.mask.bits, "uint8");
   fields["drops"] = a.mask.p > 0;
+  fields["multiplies"] = a.mask.multiplies();
   fields["threshold"] = py::make_tuple(threshold.high, threshold.low);
   fields["scale"] = keep_scale(a.mask.p);
   fields["key"] = pointer(a.mask.key, "int64");
@@ -69,7 +70,8 @@ void dropout_backward(const DropoutBackward& a, Context&) {
 void batch_norm_forward(const BatchNormForward& a, Context&) {
   const py::gil_scoped_acquire gil;
   call_batch_norm("batch_norm_forward", a, pointer(a.running_mean), pointer(a.running_var),
-                  pointer(a.batches, "int64"), a.cumulative, a.momentum, a.eps, pointer(a.y));
+                  pointer(a.batches, "int64"), a.cumulative, a.momentum, a.eps, pointer(a.y),
+                  pointer(a.affine));
 }
 
 void batch_norm_backward(const BatchNormBackward& a, Context&) {

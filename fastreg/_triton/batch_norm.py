@@ -88,10 +88,20 @@ def _saved(statistics: tl.tensor, c: tl.tensor, valid: tl.tensor, size: tl.int64
 
 
 @triton.jit
-def _update(
+def _moving_average(
     running: tl.tensor, c: tl.tensor, valid: tl.tensor, batch: tl.tensor, share: tl.tensor
-) -> None:
-    store(running, c, valid, (1 - share) * load(running, c, valid, tl.float64) + share * batch)
+) -> tl.tuple:
+    """A running statistic's new value, and whether that is finite in its dtype."""
+    moved = (1 - share) * load(running, c, valid, tl.float64) + share * batch
+    if running.dtype.element_ty == tl.float16:
+        largest = tl.full((), 65504, tl.float64)
+    elif running.dtype.element_ty == tl.bfloat16:
+        largest = tl.full((), 3.3895313892515355e38, tl.float64)
+    elif running.dtype.element_ty == tl.float32:
+        largest = tl.full((), 3.4028234663852886e38, tl.float64)
+    else:
+        largest = tl.full((), 1.7976931348623157e308, tl.float64)
+    return moved, tl.abs(moved) <= largest
 
 
 @triton.jit
@@ -123,7 +133,7 @@ def _put(
 def _statistics_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, running_mean: tl.tensor,
     running_var: tl.tensor, batches: tl.tensor,
-    sums: tl.tensor, statistics: tl.tensor, table: tl.tensor,
+    sums: tl.tensor, statistics: tl.tensor, affine: tl.tensor, table: tl.tensor,
     own: tl.tensor, pooled: tl.tensor, ranks: tl.int64,
     rows: tl.int64, size: tl.int64, inner: tl.int64, terms: tl.int64,
     momentum: tl.float64, eps: tl.float64, A: tl.constexpr, CHANNELS: tl.constexpr,
@@ -149,14 +159,21 @@ def _statistics_kernel(
         if batches is not None:
             share = 1 / tl.load(batches).to(tl.float64)
         unbiased = variance * (count / tl.maximum(count - 1, 1))
-        _update(running_mean, c, valid & (count > 1), pivot + excess, share)
-        _update(running_var, c, valid & (count > 1), unbiased, share)
+        new_mean, mean_fits = _moving_average(running_mean, c, valid, pivot + excess, share)
+        new_variance, variance_fits = _moving_average(running_var, c, valid, unbiased, share)
+        updated = valid & (count > 1) & mean_fits & variance_fits
+        store(running_mean, c, updated, new_mean)
+        store(running_var, c, updated, new_variance)
     mean = (pivot + excess).to(A)
     invstd = 1 / tl.sqrt(variance + tl.full((), eps, tl.float64))
     saved = mean, (pivot - mean + excess).to(A), invstd.to(A)
     gain, shift = _coefficients(saved, weight, bias, c, valid)
     if statistics is not None:
         _put(statistics, c, valid, size, saved)
+    if affine is not None:
+        used_weight = tl.full(c.shape, 1, A) if weight is None else load(weight, c, valid, A)
+        used_bias = tl.zeros(c.shape, A) if bias is None else load(bias, c, valid, A)
+        _put(affine, c, valid, size, (used_weight, used_bias))
     _put(table, c, valid, size, (mean, gain, shift))
 
 
@@ -218,7 +235,7 @@ def forward(
     numel: int, size: int, inner: int, training: bool, epilogue: Epilogue,
     x: Array, weight: Array, bias: Array, residual: Array, statistics: Array, pool: Pool,
     running_mean: Array, running_var: Array, batches: Array, cumulative: bool,
-    momentum: float, eps: float, y: Array,
+    momentum: float, eps: float, y: Array, affine: Array,
 ) -> None:  # fmt: skip
     wide, tiles, sums = arithmetic(x), channels.tiling(numel, size, inner), None
     if training and pool[1] is None:
@@ -228,8 +245,8 @@ def forward(
     grid, count = channels.channel_launch(size)
     _statistics_kernel[grid](
         x, weight, bias, running_mean, running_var, batches if cumulative else None,
-        sums, statistics, table, *pool, numel // (size * inner), size, inner, tiles.terms,
-        momentum, eps, wide, count,
+        sums, statistics, affine, table, *pool, numel // (size * inner), size, inner,
+        tiles.terms, momentum, eps, wide, count,
     )  # fmt: skip
     if y is None:
         return

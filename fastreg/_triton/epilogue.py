@@ -19,6 +19,7 @@ class Epilogue(NamedTuple):
     slope: float
     mask: Array
     drops: bool
+    multiplies: bool  # see Mask in csrc/common/backend.h
     threshold: tuple[int, int]
     scale: float
     key: Array
@@ -28,7 +29,7 @@ class Epilogue(NamedTuple):
     path_scale: float
 
     def arguments(self) -> dict[str, Any]:
-        """What every kernel with an epilogue takes."""
+        """What every kernel with an epilogue takes, with DROPS as in a backward pass."""
         return {
             "mask": self.mask,
             "path": self.path,
@@ -39,7 +40,7 @@ class Epilogue(NamedTuple):
             "scale": self.scale,
             "slope": self.slope,
             "ACTIVATION": self.activation,
-            "DROPS": self.drops,
+            "DROPS": self.multiplies,
         }
 
     def flat_arguments(self) -> dict[str, Any]:
@@ -47,7 +48,8 @@ class Epilogue(NamedTuple):
 
     def forward_arguments(self) -> dict[str, Any]:
         high, low = self.threshold
-        return self.flat_arguments() | {"key": self.key, "high": high, "low": low}
+        draws = {"key": self.key, "high": high, "low": low, "DROPS": self.drops}
+        return self.flat_arguments() | draws
 
 
 @triton.jit
@@ -162,7 +164,7 @@ def through_mask(
         if valid is not None:
             pack = tl.broadcast_to(pack, i.shape)
         kept = (tl.load(mask + pack, valid).to(tl.int32) >> (i & 7).to(tl.int32)) & 1 != 0
-        g = _drop(g, kept, scale) if DROPS else tl.where(kept, g, 0)
+        g = _drop(g, kept, scale) if DROPS else tl.where(kept, g * tl.full((), scale, g.dtype), 0)
     return g
 
 
