@@ -216,5 +216,5 @@ struct Backend {
 
 }  // namespace fastreg
 
-// A back end is a shared library that exports this one symbol.
+// A back end is a shared library that exports this table.
 extern "C" __attribute__((visibility("default"))) const fastreg::Backend fastreg_backend;

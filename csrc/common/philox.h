@@ -29,22 +29,32 @@ FASTREG_INLINE Product<U> multiply_wide(U a, uint32_t b) {
   return {static_cast<U>(product >> 32), static_cast<U>(product)};
 }
 
+inline constexpr int kPhiloxRounds = 10;
+
+struct RoundKey {
+  uint32_t low, high;
+};
+
+FASTREG_INLINE RoundKey round_key(uint64_t seed, uint32_t round) {
+  return {.low = static_cast<uint32_t>(seed) + round * 0x9e3779b9u,
+          .high = static_cast<uint32_t>(seed >> 32) + round * 0xbb67ae85u};
+}
+
 template <class U>
-FASTREG_INLINE Words<U> philox_round(Words<U> c, uint32_t key0, uint32_t key1) {
+FASTREG_INLINE Words<U> philox_round(Words<U> c, RoundKey key) {
   const Product<U> p0 = multiply_wide(c.w[0], 0xd2511f53u);
   const Product<U> p1 = multiply_wide(c.w[2], 0xcd9e8d57u);
-  return {{p1.high ^ c.w[1] ^ key0, p1.low, p0.high ^ c.w[3] ^ key1, p0.low}};
+  return {{p1.high ^ c.w[1] ^ key.low, p1.low, p0.high ^ c.w[3] ^ key.high, p0.low}};
 }
 
 // Encrypts N counters in place. Their rounds are interleaved to hide the multiplier's latency.
 template <class U, int N>
 FASTREG_INLINE void philox(Words<U> (&counters)[N], uint64_t seed) {
   FASTREG_UNROLL
-  for (uint32_t round = 0; round < 10; ++round) {
-    const uint32_t key0 = static_cast<uint32_t>(seed) + round * 0x9e3779b9u;
-    const uint32_t key1 = static_cast<uint32_t>(seed >> 32) + round * 0xbb67ae85u;
+  for (int round = 0; round < kPhiloxRounds; ++round) {
+    const RoundKey key = round_key(seed, round);
     FASTREG_UNROLL
-    for (int i = 0; i < N; ++i) counters[i] = philox_round(counters[i], key0, key1);
+    for (int i = 0; i < N; ++i) counters[i] = philox_round(counters[i], key);
   }
 }
 

@@ -12,3 +12,6 @@ void batch_norm_backward(const BatchNormBackward&, Context&);
 void sgd_step(const SgdStep&, Context&);
 
 }  // namespace fastreg::cuda
+
+// Why the kernels cannot run on the current device, or null if they can.
+extern "C" __attribute__((visibility("default"))) const char* fastreg_cuda_error();

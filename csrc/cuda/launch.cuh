@@ -6,6 +6,7 @@
 #include "common/backend.h"
 
 #define FASTREG_DEVICE __device__ __forceinline__
+#define FASTREG_NO_UNROLL _Pragma("unroll 1")
 
 namespace fastreg::cuda {
 

@@ -29,6 +29,10 @@ int __syncthreads_or(int predicate);
 inline void __syncthreads() { __syncthreads_or(0); }
 double __shfl_xor_sync(unsigned lanes, double value, int distance);
 
+inline void __stwb(uint4* to, uint4 value) { *to = value; }
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
 // Threads switch only where they wait, so this is atomic as it stands.
 inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
 
