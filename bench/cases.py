@@ -57,11 +57,11 @@ def weights_of(model, dtype=torch.float32, device="cpu"):
     return [torch.randn(shape, dtype=dtype, device=device) * 0.03 for shape in MODELS[model]]
 
 
-def race_sgd(race, weights, extras):
+def race_sgd(race, weights, extras, clock="events"):
     step = partial(_workloads.sgd, weights, **extras)
     peers = {"eager": step(False), "fused": step(False, fused=True)}
     family = "SGD + L1 + max-norm" if extras else "SGD"
-    race(family, step(True), peers, 5 * sum(w.nbytes for w in weights))
+    race(family, step(True), peers, 5 * sum(w.nbytes for w in weights), clock)
 
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -1,20 +1,27 @@
-"""Times fastreg with pytest-benchmark, and its peers in turn between the rounds."""
+"""Times fastreg and its peers in turns, and saves each case's row as soon as it is measured."""
 
 import os
+import platform
+import re
 import statistics
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
-from fastreg import _backend, _build, _gpu
+from bench import report
+from fastreg import _backend, _build, _gpu, _nvcc
 from fastreg._workloads import repeats_for, seconds
 
-ROUNDS = 11
-SLICE = 0.02  # seconds that each contender runs in a round
+# How many rounds, and the seconds that each contender runs in one. A GPU's times vary less.
+ROUNDS = {"cpu": 11, "cuda": 7}
+SLICE = {"cpu": 0.02, "cuda": 0.01}
+GRAPH_CALLS = 10  # in one CUDA graph, so that launching the graph counts for little
 
 
 def pytest_addoption(parser):
+    parser.addoption("--rows", type=Path, help="the file that each row is appended to")
     parser.addoption("--no-compile", action="store_true", help="leave torch.compile out")
     parser.addoption("--gpu", action="store_true", help="run the GPU benchmarks instead")
     parser.addoption("--models", action="store_true", help="time whole training steps instead")
@@ -37,16 +44,33 @@ def on_gpu(config):
     return config.option.gpu and not config.option.rehearse
 
 
-def pytest_benchmark_update_machine_info(config, machine_info):
+def pytest_configure(config):
+    torch.backends.cudnn.benchmark = on_gpu(config)  # so that stock runs at its best
+
+
+def hardware(config):
     if on_gpu(config):
-        hardware = torch.cuda.get_device_name()
-    else:
-        allocator = "warm" if "mmap_max=0" in os.environ.get("GLIBC_TUNABLES", "") else "default"
-        name = machine_info["cpu"].get("brand_raw", machine_info["machine"])
-        hardware = (
-            f"{name}, {_build.isa()}, {torch.get_num_threads()} threads, {allocator} allocator"
-        )
-    machine_info["fastreg"] = f"{hardware}, torch {torch.__version__}"
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    allocator = "warm" if "mmap_max=0" in os.environ.get("GLIBC_TUNABLES", "") else "default"
+    return (
+        f"{model[1] if model else platform.machine()}, {_build.isa()}, "
+        f"{torch.get_num_threads()} threads, {allocator} allocator, torch {torch.__version__}"
+    )
+
+
+def as_graph(call, device):
+    """A call that replays GRAPH_CALLS of `call`. A rehearsal on the CPU only repeats it."""
+    repeated = partial(seconds, call, GRAPH_CALLS)
+    if device == "cpu":
+        return repeated
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        repeated()  # compiles, and makes the state that a capture cannot
+    with torch.cuda.graph(graph, stream=stream):
+        repeated()
+    return graph.replay
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +82,7 @@ def variants(pytestconfig):
     triton = partial(_gpu.load_triton, _backend.extension)
     if _backend.gpu.name != "cuda":
         return {"ours": triton}
-    library = _gpu.build_cuda()
+    library = _nvcc.find_or_build(load=True)
 
     def cuda(grid_sync):
         os.environ["FASTREG_CUDA_GRID_SYNC"] = grid_sync
@@ -68,59 +92,67 @@ def variants(pytestconfig):
 
 
 @pytest.fixture
-def race(benchmark, variants, pytestconfig):
+def race(variants, pytestconfig, request):
     """race(family, ours, peers, floor_bytes): `floor_bytes` is the least traffic the work needs.
 
-    GPU work is timed by events. With `host`, it is the time that the host takes to queue it.
+    It returns the row, which is saved when the test ends. On a GPU, `clock` is one of
+
+      "events"  the time between two CUDA events, which for a small case is the host's
+      "graph"   the same under graph replay, which leaves the host out
+      "host"    the time that the host takes to queue the work
     """
     device = "cuda" if on_gpu(pytestconfig) else "cpu"
+    rows = []
 
-    def run(family, ours, peers, floor_bytes=0, host=False, rounds=ROUNDS, length=SLICE):
+    def run(family, ours, peers, floor_bytes=0, clock="events", rounds=None, length=None):
         calls = dict(peers)
         if floor_bytes:
             source = torch.ones(floor_bytes // 2, dtype=torch.uint8, device=device)
             calls["copy"] = partial(torch.ones_like(source).copy_, source)
         calls |= dict.fromkeys(reversed(variants), ours)
-        clock = "cpu" if host else device
+        timer = "cpu" if clock == "host" else device
+        # The host would have to wait if its queue filled.
+        length = (length or SLICE[device]) / (4 if clock == "host" else 1)
+        calls_each = GRAPH_CALLS if clock == "graph" else 1
         repeats, times = {}, {name: [] for name in calls}
-
-        def prepare(name):
-            variants.get(name, lambda: None)()
-            if name not in repeats:
-                repeats[name] = repeats_for(calls[name], length / (4 if host else 1), clock)
-            if not times[name] or times[name][-1] < 0.2:
-                seconds(calls[name], 1, device)  # each starts with its own data in the caches
-
-        def measure(name):
-            times[name].append(seconds(calls[name], repeats[name], clock))
-
-        def take_turns():
-            for name in calls:
-                prepare(name)
-                if name != "ours":  # the last, which pytest-benchmark calls
-                    measure(name)
-
-        benchmark.group = family
-        benchmark.pedantic(partial(measure, "ours"), setup=take_turns, rounds=rounds)
-        benchmark.extra_info.update(
+        timed = dict(calls)  # `calls` keeps alive the tensors that a graph uses
+        for _ in range(rounds or ROUNDS[device]):
+            for name, call in calls.items():
+                variants.get(name, lambda: None)()
+                if name not in repeats:
+                    if clock == "graph":
+                        timed[name] = as_graph(call, device)
+                    repeats[name] = repeats_for(timed[name], length, timer)
+                if not times[name] or times[name][-1] < 0.2:
+                    seconds(timed[name], 1, device)  # each starts with its own data in the caches
+                times[name].append(seconds(timed[name], repeats[name], timer) / calls_each)
+        name, _, parameters = request.node.name.removeprefix("test_").partition("[")
+        row = report.Row(
+            hardware=hardware(pytestconfig),
+            family=f"{family}, graph replay" if clock == "graph" else family,
+            case=parameters.removesuffix("]") or name,
             bytes=floor_bytes,
             stock=list(peers),
             seconds={name: statistics.quantiles(values) for name, values in times.items()},
         )
+        rows.append(row)
+        return row
 
-    return run
+    yield run
+    if pytestconfig.option.rows:
+        report.append(rows, pytestconfig.option.rows)
 
 
 @pytest.fixture
 def race_op(race, pytestconfig):
     """Races a differentiable op, forward plus backward, with eager mode and torch.compile."""
 
-    def run(family, op, host=False):
+    def run(family, op, clock="events"):
         peers = {"eager": op.with_backward(op.stock)}
         if not pytestconfig.option.no_compile:
             torch.compiler.reset()
             peers["compile"] = op.with_backward(torch.compile(op.stock, fullgraph=True))
-        floor = 0 if host else op.passes * op.inputs[0].nbytes
-        race(family, op.with_backward(op.ours), peers, floor, host)
+        floor = 0 if clock == "host" else op.passes * op.inputs[0].nbytes
+        race(family, op.with_backward(op.ours), peers, floor, clock)
 
     return run

@@ -1,8 +1,8 @@
-"""A table and a chart from the rows that pytest-benchmark saved."""
+"""A table and a chart from the saved rows, which are JSON objects, one on each line."""
 
 import json
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 # Beside fastreg's default: a copy of the same bytes, stock PyTorch, and fastreg's other back ends.
@@ -11,6 +11,8 @@ COLUMNS = ["copy", "eager", "compile", "fused", "torchvision", "kornia", "grid",
 
 @dataclass
 class Row:
+    hardware: str
+    family: str
     case: str
     bytes: int
     stock: list[str]
@@ -24,23 +26,27 @@ class Row:
     def speedup(self) -> float:
         return min(map(self.ratio, self.stock))
 
-    def cells(self, columns: list[str], rated: bool) -> list[str]:
+    def cells(self, columns: list[str], memory: list[str], rated: bool) -> list[str]:
         low, median, high = self.seconds["ours"]
         rate = f"{self.bytes / median / 1e9:.0f}" if self.bytes else ""
         ratios = [f"{self.ratio(name):.2f}x" if name in self.seconds else "" for name in columns]
         time = [f"{median * 1e6:.{int(median < 1e-5)}f}", f"{(high - low) / median:.0%}"]
-        megabytes = [f"{size / 1e6:.0f}" for size in self.memory.values()]
+        megabytes = [f"{self.memory[k] / 1e6:.0f}" if k in self.memory else "" for k in memory]
         return [self.case, *time, *[rate] * rated, *ratios, *megabytes]
 
 
+def append(rows: list[Row], path: Path) -> None:
+    with path.open("a") as file:
+        file.writelines(json.dumps(asdict(row)) + "\n" for row in rows)
+
+
 def read(path: Path) -> tuple[str, dict[str, list[Row]]]:
-    """The hardware, and the rows of each family."""
-    saved = json.loads(path.read_text())
+    """The hardware, and the rows of each family. Of a case that ran twice, the later row counts."""
+    rows = [Row(**json.loads(line)) for line in path.read_text().splitlines()]
     families: dict[str, list[Row]] = {}
-    for entry in saved["benchmarks"]:
-        row = Row(entry["param"] or entry["name"].removeprefix("test_"), **entry["extra_info"])
-        families.setdefault(entry["group"], []).append(row)
-    return saved["machine_info"]["fastreg"], families
+    for row in {(row.family, row.case): row for row in rows}.values():
+        families.setdefault(row.family, []).append(row)
+    return "; ".join(dict.fromkeys(row.hardware for row in rows)), families
 
 
 def mean_speedup(rows: list[Row]) -> float:
@@ -54,10 +60,11 @@ def table(hardware: str, families: dict[str, list[Row]], worst_first: bool) -> s
         cases.sort(key=lambda case: case[1].speedup)
     columns = [name for name in COLUMNS if any(name in row.seconds for _, row in cases)]
     rates = ["GB/s"] * any(row.bytes for _, row in cases)
+    memory = list(dict.fromkeys(name for _, row in cases for name in row.memory))
     lines = [hardware, ""]
     lines += markdown(
-        ["Family", "Case", "us", "Spread", *rates, *columns, *cases[0][1].memory],
-        [[family, *row.cells(columns, bool(rates))] for family, row in cases],
+        ["Family", "Case", "us", "Spread", *rates, *columns, *memory],
+        [[family, *row.cells(columns, memory, bool(rates))] for family, row in cases],
     )
     lines += [""]
     lines += markdown(

@@ -20,7 +20,7 @@ from bench.cases import (
 from fastreg import Augment, _workloads
 
 DROPOUT = {"bert": (64, 512, 768), "gpt": (32, 1024, 4096), "attention": (32, 12, 1024, 1024)}
-SMALLER = {"mlp": (128, 256), "medium": (8, 128, 1024), "cached": (16, 512, 768)}
+SMALL_DROPOUT = {"mlp": (128, 256), "medium": (8, 128, 1024), "cached": (16, 512, 768)}
 RESNET_50 = {
     f"c{channels}s{side}": (256, channels, side, side)
     for side, widths in {
@@ -32,6 +32,15 @@ RESNET_50 = {
     }.items()
     for channels in widths
 }
+SMALL_BATCH_NORM = {
+    "mlp": (128, 256),
+    "cifar": (128, 16, 32, 32),
+    "resnet_3": (32, 256, 14, 14),
+    "resnet_4": (32, 512, 7, 7),
+}
+
+# A small case's kernels end before the host has queued the next, so it is timed both ways.
+clocks = pytest.mark.parametrize("clock", ["events", "graph"])
 
 
 @pytest.fixture
@@ -42,10 +51,16 @@ def make(pytestconfig):
 
 
 @dtypes
-@cases(DROPOUT | SMALLER)
+@cases(DROPOUT)
 def test_dropout(race_op, make, shape, layout, dtype):
-    family = "dropout" if shape in DROPOUT.values() else "dropout, within L2"
-    race_op(family, _workloads.dropout(make(shape, layout, dtype)))
+    race_op("dropout", _workloads.dropout(make(shape, layout, dtype)))
+
+
+@dtypes
+@cases(SMALL_DROPOUT)
+@clocks
+def test_small_dropout(race_op, make, clock, shape, layout, dtype):
+    race_op("dropout, within L2", _workloads.dropout(make(shape, layout, dtype)), clock)
 
 
 @dtypes
@@ -56,23 +71,24 @@ def test_activation_dropout(race_op, make, activation, shape, layout, dtype):
 
 
 @dtypes
-@cases(RESNET_50, ("nchw", "nhwc"))
-@epilogues
-def test_batch_norm(race_op, make, family, shape, layout, dtype):
-    race_op(family, batch_norm(family, make(shape, layout, dtype)))
+@cases(SMALL_BATCH_NORM, ("nchw", "nhwc"))
+@clocks
+def test_small_batch_norm(race_op, make, clock, shape, layout, dtype):
+    race_op("BN + ReLU, within L2", batch_norm("BN + ReLU", make(shape, layout, dtype)), clock)
 
 
 @pytest.mark.parametrize("model", MODELS)
 @regularizers
-def test_sgd(race, make, model, extras):
-    race_sgd(race, weights_of(model, device=make([1], "nchw", None).device), extras)
+@clocks
+def test_sgd(race, make, clock, model, extras):
+    race_sgd(race, weights_of(model, device=make([1], "nchw", None).device), extras, clock)
 
 
 @pytest.mark.parametrize("name", ["dropout", "BN", "BN + ReLU", "BN + add + ReLU"])
 def test_host_time(race_op, make, name):
     x = make((4, 16, 4, 4), "nchw", torch.float32)
     op = _workloads.dropout(x) if name == "dropout" else batch_norm(name, x)
-    race_op("host time", op, host=True)
+    race_op("host time", op, clock="host")
 
 
 def test_augment(race, make):
@@ -82,3 +98,11 @@ def test_augment(race, make):
     mean, std = (torch.tensor(v, device=images.device).view(3, 1, 1) * 255 for v in (MEAN, STD))
     peers = {"eager": lambda: (images - mean).div_(std)}
     race("crop + flip + jitter", lambda: ours(images), peers, 5 * images.numel())
+
+
+# Last, since it takes longest, and a run may be cut short.
+@dtypes
+@cases(RESNET_50, ("nchw", "nhwc"))
+@epilogues
+def test_batch_norm(race_op, make, family, shape, layout, dtype):
+    race_op(family, batch_norm(family, make(shape, layout, dtype)))

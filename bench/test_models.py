@@ -62,7 +62,7 @@ class Step:
 
 
 @pytest.mark.parametrize("case", [*(f"{m}-{f}" for m in IMAGES for f in ("nchw", "nhwc")), *TEXT])
-def test_step(race, benchmark, pytestconfig, case):
+def test_step(race, pytestconfig, case):
     option, (name, _, layout) = pytestconfig.option, case.partition("-")
     gpu = option.gpu and not option.rehearse
     sizes = (2, 32, 8) if option.rehearse else ((IMAGES | TEXT)[name] * (8 if gpu else 1), 224, 128)
@@ -75,8 +75,8 @@ def test_step(race, benchmark, pytestconfig, case):
     peers = {"eager": Step(model, x, None, torch.optim.SGD)}
     if not option.no_compile:
         peers["compile"] = Step(model, x, "inductor", torch.optim.SGD)
-    race("training step", ours, peers, rounds=7)
+    row = race("training step", ours, peers, rounds=7)
     steps = {"ours": ours, **peers}
     held = {f"Held, {name}": allocated(step.forward, gpu)[0] for name, step in steps.items()}
     peaks = {f"Peak, {name}": allocated(step, gpu)[1] for name, step in steps.items()}
-    benchmark.extra_info["memory"] = held | peaks
+    row.memory = held | peaks

@@ -15,7 +15,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("case", [pytest.param(case, id=case[1]) for case in cases])
 
 
-def test_case(race, benchmark, pytestconfig, request, case):
+def test_case(race, pytestconfig, request, case):
     family, _, threads, build = case
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(threads)
@@ -23,7 +23,7 @@ def test_case(race, benchmark, pytestconfig, request, case):
     ours, peers, compilable = build()
     if compilable and not pytestconfig.option.no_compile:
         peers["compile"] = compilable(torch.compile)
-    race(family, ours, peers, rounds=9, length=0.008)
+    row = race(family, ours, peers, rounds=9, length=0.008)
     if pytestconfig.option.memory:
         calls = {"ours": ours, "stock": next(iter(peers.values()))}
-        benchmark.extra_info["memory"] = {f"Peak, {k}": allocated(v)[1] for k, v in calls.items()}
+        row.memory = {f"Peak, {k}": allocated(v)[1] for k, v in calls.items()}

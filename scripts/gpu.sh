@@ -3,58 +3,68 @@
 #
 #   scripts/gpu.sh FOLDER [STAGE...]
 #
-# Each stage can run alone, and is stopped after eight minutes. All of them, in order:
-STAGES="build cuda triton sanitize huge bench bench-compile models models-compile"
+# Each stage can run alone. All of them, the most valuable first:
+STAGES="build cuda bench example triton models sanitize huge bench-compile models-compile"
 #
-# FOLDER gets log.txt, and a table and a chart from each benchmark stage. The Python on PATH needs
-# torch and the packages of the test and bench extras. REHEARSE=1 runs every stage without a GPU,
-# on the emulator, the interpreter and tiny CPU tensors, to check this script.
+# A stage is stopped after STAGE_SECONDS (480), and the whole run after TOTAL_SECONDS (1200).
+# FOLDER gets log.txt, the benchmarks' rows.jsonl, and a table.md and chart.png made from those rows.
+# The Python on PATH needs torch and the packages of the test extra. MNIST names a folder for the
+# example. REHEARSE=1 checks this script without a GPU: on the emulator, the interpreter and tiny
+# CPU tensors, with a sample of the tests.
 set -euo pipefail
-[ $# -ge 1 ] || { sed -n '2,11p' "$0"; exit 2; }
+[ $# -ge 1 ] || { sed -n '2,13p' "$0"; exit 2; }
 mkdir -p "$1"
 out=$(cd "$1" && pwd)
 shift
+data=(${MNIST:+--data "$(realpath "$MNIST")"})
 cd "$(dirname "$0")/.."
-export PYTHONPATH=$PWD
+export PYTHONPATH=$PWD PYTHONUNBUFFERED=1
 
-cuda=cuda triton=triton bench=(--gpu) tests=(python -m pytest -q --tb=short --maxfail=20)
+cuda=cuda
+triton=triton
+device=cuda
+tests=(python -m pytest -q --tb=short --maxfail=20)
+bench=(python -m bench --gpu --append --out "$out")
 sanitizer=(compute-sanitizer --error-exitcode 1 --kernel-name kns=fastreg --tool)
+sample=()
+too_slow=()
 if [ -n "${REHEARSE:-}" ]; then
-  cuda=emulator triton=interpreter bench+=(--rehearse) sanitizer=(env -u)
-  tests+=(--collect-only -q)
+  cuda=emulator
+  triton=interpreter
+  device=cpu
+  bench+=(--rehearse)
+  sanitizer=(env -u)
+  sample=(tests/test_modules.py)
+  too_slow=(--collect-only -q)
 fi
 
 # Triton compiles a kernel for each combination of options, so its tests want many processes.
 # Their idle threads must not spin, or the processes starve each other.
-parallel() { OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive "${tests[@]}" -n auto --maxprocesses 12 "$@"; }
-
-benchmark() {
-  local name=$1 scratch
-  shift
-  scratch=$(mktemp -d)
-  python -m bench "${bench[@]}" --out "$scratch" "$@"
-  cp "$scratch/table.md" "$out/$name.md"
-  cp "$scratch/chart.png" "$out/$name.png"
-  cp "$scratch/rows.json" "$out/$name.json"
+parallel() {
+  OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive "${tests[@]}" -n auto --maxprocesses 12 "$@"
 }
+
+# The table is printed once, at the end.
+benchmark() { "${bench[@]}" "$@" | grep -v '^|'; }
 
 stage() {
   case $1 in
     build) python -m fastreg ;;
-    cuda) parallel --backends "$cuda,$cuda-grid" ;;
-    triton) parallel --backends "$triton" --hypothesis-profile brief ;;
+    cuda) parallel --backends "$cuda,$cuda-grid" "${sample[@]}" ;;
+    bench) benchmark --no-compile ;;
+    example) python tests/backends.py "$cuda" examples/mlp.py --device $device --epochs 1 "${data[@]}" ;;
+    triton) parallel --backends "$triton" --hypothesis-profile brief "${sample[@]}" ;;
+    models) benchmark --models --no-compile ;;
     sanitize)
       # Without torch's allocator each tensor is an allocation of its own, whose edges are seen.
       for tool in memcheck racecheck synccheck; do
-        PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" $tool "${tests[@]}" \
+        PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" $tool "${tests[@]}" "${too_slow[@]}" \
           --backends "$cuda,$cuda-grid" --hypothesis-profile brief \
           -k "test_matches_float64 or test_max_norm or (test_every_plan and bfloat16)"
       done ;;
-    huge) "${tests[@]}" -m slow --backends "$cuda" && "${tests[@]}" -m slow --backends "$triton" ;;
-    bench) benchmark eager --no-compile ;;
-    bench-compile) benchmark compile -k "(relu- or add-) and ((nhwc and bf16) or (f32 and not nhwc))" ;;
-    models) benchmark models --models --no-compile ;;
-    models-compile) benchmark models-compile --models -k "(resnet18 or mobilenet_v2) and nhwc or encoder" ;;
+    huge) "${tests[@]}" "${too_slow[@]}" -m slow --backends "$cuda,$triton" ;;
+    bench-compile) benchmark -k "(relu- or add-) and ((nhwc and bf16) or (f32 and not nhwc))" ;;
+    models-compile) benchmark --models -k "(resnet18 or mobilenet_v2) and nhwc or encoder" ;;
     *) echo "unknown stage $1; the stages are $STAGES" && return 2 ;;
   esac
 }
@@ -63,12 +73,21 @@ if [ -n "${IN_STAGE:-}" ]; then
   stage "$1"
   exit
 fi
-failed=0
+
+log() { tee -a "$out/log.txt"; }
+failed=()
 for name in ${*:-$STAGES}; do
-  echo "== $name" | tee -a "$out/log.txt"
-  IN_STAGE=1 timeout 480 scripts/gpu.sh "$out" "$name" 2>&1 | tee -a "$out/log.txt" || {
-    echo "== $name FAILED" | tee -a "$out/log.txt"
-    failed=1
+  left=$((${TOTAL_SECONDS:-1200} - SECONDS))
+  limit=$((left < ${STAGE_SECONDS:-480} ? left : ${STAGE_SECONDS:-480}))
+  if [ $limit -le 0 ]; then
+    failed+=("$name (not started)")
+    continue
+  fi
+  echo "== $name, at $SECONDS s" | log
+  IN_STAGE=1 MNIST=${data[1]:-} timeout -k 5 $limit scripts/gpu.sh "$out" "$name" 2>&1 | log || {
+    [ $? -eq 124 ] && failed+=("$name (out of time)") || failed+=("$name")
   }
 done
-exit $failed
+[ ! -s "$out/rows.jsonl" ] || python -m bench --out "$out" --report
+echo "== done at $SECONDS s; ${#failed[@]} stages failed${failed:+: ${failed[*]}}" | log
+[ ${#failed[@]} -eq 0 ]

@@ -1,15 +1,20 @@
-"""The back ends that the test contract runs on, by the names that --backends takes."""
+"""The back ends that the test contract runs on, by the names that --backends takes.
+
+`python tests/backends.py NAME SCRIPT [ARGUMENT...]` runs a script on one of them.
+"""
 
 import contextlib
 import ctypes
 import functools
 import os
+import runpy
+import sys
 from pathlib import Path
 from unittest import mock
 
 import torch
 
-from fastreg import _backend, _build, _gpu
+from fastreg import _backend, _build, _gpu, _nvcc
 
 _ISAS = list(_build.ISA_FLAGS)
 CPU = [isa.lower() for isa in _ISAS[_ISAS.index(_build.isa()) :: -1]]
@@ -68,7 +73,7 @@ def hasten_interpreter():
     interpreter.InterpretedFunction.__call__ = call
 
 
-cuda_library = functools.cache(_gpu.build_cuda)
+cuda_library = functools.cache(lambda: _nvcc.find_or_build(load=True))
 
 
 @contextlib.contextmanager
@@ -85,6 +90,7 @@ def using(name):
         if kind == "reference":
             stack.enter_context(mock.patch.object(_backend, "extension", None))
         elif kind == "cuda":
+            _gpu.load_triton(extension)  # for augmentation, which CUDA C++ leaves to it
             extension.load_backend("cuda", cuda_library())
         elif kind == "triton":
             _gpu.load_triton(extension)
@@ -96,3 +102,10 @@ def using(name):
                 "cpu", emulator_library() if kind == "emulator" else cpu_library(kind)
             )
         yield
+
+
+if __name__ == "__main__":
+    _, backend, *sys.argv = sys.argv
+    sys.path.insert(0, str(Path(sys.argv[0]).parent))
+    with using(backend):
+        runpy.run_path(sys.argv[0], run_name="__main__")

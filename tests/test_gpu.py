@@ -4,8 +4,9 @@ import copy
 
 import pytest
 import torch
-from support import leaf
+from support import leaf, unchanged
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastreg
 
@@ -54,14 +55,38 @@ def test_a_graph_draws_a_new_mask_at_each_replay():
     assert ((torch.stack(masks) @ torch.stack(masks).T).triu(1).abs() < 6 * 64).all()
 
 
+def test_the_key_is_what_randint_draws():
+    """So a traced call has the same mask, and the generator moves as it does for torch's ops."""
+    x = torch.ones(4096)
+    y = fastreg.dropout(x)
+    after = torch.cuda.get_rng_state()
+    torch.manual_seed(0)
+    with FlopCounterMode(display=False):
+        assert torch.equal(fastreg.dropout(x), y)
+    assert torch.equal(torch.cuda.get_rng_state(), after)
+
+
+def test_a_recurrent_layer_keeps_its_dropout_state():
+    """cuDNN draws a seed to rebuild that state whenever a generator's offset has been set."""
+    rnn, x = nn.LSTM(4, 4, num_layers=2, dropout=0.5), torch.ones(3, 2, 4)
+    rnn(x)
+    fastreg.dropout(x)
+    with unchanged():
+        rnn(x)
+
+
 def test_a_captured_training_step_equals_eager_steps():
     states = []
     for captured in False, True:
         torch.manual_seed(0)
         model, lr, step = training(0.0)
-        step = capture(step)[0].replay if captured else step() or step
+        if captured:
+            repeat = capture(step)[0].replay  # `step` keeps the graph's tensors alive
+        else:
+            step()  # as capture() does, to warm up
+            repeat = step
         for _ in range(3):
-            step()
+            repeat()
             lr.mul_(0.5)
         states.append(copy.deepcopy(model.state_dict()))
     torch.testing.assert_close(*states)
