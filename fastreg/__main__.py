@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fastreg
-from fastreg import _backend, _build, _gpu, _workloads
+from fastreg import _backend, _build, _gpu, _nvcc, _workloads
 from fastreg._workloads import Call
 
 TOLERANCE = 1e-5  # of float32 results, as a share of the largest exact value
@@ -89,6 +89,15 @@ def _times(calls: Sequence[Call], device: str) -> list[float]:
     return [min(column) for column in zip(*rounds, strict=True)]
 
 
+def _report_gpus() -> None:
+    torch.zeros(1, device="cuda")  # the kernels are tried on the GPUs that are in use
+    _backend.has_gpu_kernels()
+    assert _backend.gpu
+    for index in range(torch.cuda.device_count()):
+        choice = _gpu.TOO_OLD if index in _backend.gpu.too_old else _backend.gpu
+        print(f"cuda:{index}, {torch.cuda.get_device_name(index)}: {choice.name} ({choice.reason})")
+
+
 def _report_backends() -> list[str]:
     """Say what serves each device, and return the devices."""
     print(f"fastreg {fastreg.__version__}, torch {torch.__version__}")
@@ -100,9 +109,7 @@ def _report_backends() -> list[str]:
     else:
         print(f"cpu: {_build.isa()} kernels, {torch.get_num_threads()} threads")
         if has_gpu:
-            _backend.has_gpu_kernels()
-            assert _backend.gpu
-            print(f"{torch.cuda.get_device_name()}: {_backend.gpu.name} ({_backend.gpu.reason})")
+            _report_gpus()
     return ["cpu", "cuda"] if has_gpu else ["cpu"]
 
 
@@ -129,7 +136,7 @@ def main() -> int:
     devices = _report_backends()
     if command == "build":
         if "cuda" not in devices and os.environ.get("TORCH_CUDA_ARCH_LIST"):
-            print(f"cuda: built {_gpu.build_cuda()}")
+            print(f"cuda: built {_nvcc.find_or_build()}")
         return 0
     results = [_check(device) for device in devices]
     print("\nPyTorch is eager mode, and for SGD the faster of the default and fused=True.")

@@ -26,7 +26,7 @@ def _load() -> ModuleType | None:
         _gpu.check_forced(FORCED)
     elif FORCED:
         raise ImportError(f"FASTREG_BACKEND={FORCED} is not one of cuda, triton and reference")
-    ops, cpu = _build.find_or_build(_build.ops(), _build.cpu(_build.isa()))
+    ops, cpu = _build.find_or_build(_build.ops(), _build.cpu(_build.isa()), load=True)
     spec = importlib.util.spec_from_file_location("fastreg._C", ops)
     assert spec
     assert spec.loader
@@ -46,13 +46,14 @@ gpu: _gpu.Choice | None = None
 _deciding = threading.Lock()
 
 
-def has_gpu_kernels() -> bool:
+def has_gpu_kernels(index: int | None = None) -> bool:
+    """Whether there are kernels for the GPU of this index, or for any."""
     global gpu  # noqa: PLW0603
     if gpu is None:
         assert extension
         with _deciding:
             gpu = gpu or _gpu.load(extension, FORCED)
-    return gpu.name != "reference"
+    return gpu.name != "reference" and index not in gpu.too_old
 
 
 # What torch.compiler.assume_constant_result does, without a second spent importing Dynamo.
@@ -66,7 +67,7 @@ def serves(x: Tensor) -> bool:
     """Whether there are kernels for x's dtype, layout and device."""
     if extension is None or x.dtype not in FLOATS or x.layout is not torch.strided or x.is_nested:
         return False
-    return x.is_cpu or (x.is_cuda and has_gpu_kernels())
+    return x.is_cpu or (x.is_cuda and has_gpu_kernels(x.device.index))
 
 
 def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
@@ -94,10 +95,10 @@ def kernels_for(x: Tensor, *others: Tensor | None) -> Any:
 
 
 @functools.cache
-def _has_gpu_augment() -> bool:
+def _has_gpu_augment(index: int) -> bool:
     """Triton has it, whichever back end has the rest."""
     assert extension
-    if not _gpu.has_triton() or _gpu.too_old():
+    if not _gpu.has_triton() or index in _gpu.too_old():
         return False
     _gpu.load_triton(extension, for_training=False)
     return True
@@ -110,4 +111,5 @@ def augment_kernel(images: Tensor) -> Any:
     # A subclass that only marks a tensor, as torchvision's Image does, is served.
     if torch._C._dispatch_isTensorSubclassLike(images) or torch._C._is_tracing():
         return None
-    return extension.augment if images.is_cpu or (images.is_cuda and _has_gpu_augment()) else None
+    served = images.is_cpu or (images.is_cuda and _has_gpu_augment(images.get_device()))
+    return extension.augment if served else None

@@ -7,6 +7,7 @@ all that it depends on: one that does not fit is never found.
 This file imports nothing from fastreg, so that setup.py can load it alone.
 """
 
+import ctypes
 import hashlib
 import os
 import shlex
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -33,11 +35,12 @@ ISA_FLAGS = {  # from the least that a CPU can have to the most
     "AVX2": _X86,
     "AVX512": [*_X86, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"],
 }
+_CHECKSUM_BYTES = 4
 _WAY_OUT = "To run without the kernels, in plain PyTorch, set FASTREG_BACKEND=reference."
 
 
 class BuildError(ImportError):
-    """The native kernels could not be compiled."""
+    """The native kernels could not be compiled or loaded."""
 
 
 class Library(NamedTuple):
@@ -51,8 +54,8 @@ class Library(NamedTuple):
     def file_name(self) -> str:
         target = (torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"))
         digest = hashlib.sha256(repr((target, self.flags, self.link)).encode())
-        folders = {source.parent for unit in self.units for source in unit} | {SOURCES / "common"}
-        for folder in sorted(folders, key=lambda folder: folder.name):
+        sources = {source.parent for unit in self.units for source in unit} | {SOURCES / "common"}
+        for folder in sorted(sources, key=lambda folder: folder.name):
             for path in sorted(folder.iterdir()):
                 if path.suffix in (".h", ".cpp", ".cuh", ".cu"):
                     digest.update(path.read_bytes())
@@ -65,12 +68,16 @@ def isa() -> str:
     return capability if capability in ISA_FLAGS else "DEFAULT"
 
 
+def chosen_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", ""))
+
+
 def cxx_library(
     name: str, units: Sequence[Sequence[Path]], flags: Sequence[str], link: Sequence[str]
 ) -> Library:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     common = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", abi]
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    compiler = chosen_compiler() or ["c++"]
     return Library(name, compiler, units, [*common, *flags], ["-lc10", "-ltorch_cpu", *link])
 
 
@@ -98,16 +105,50 @@ def cache_directory() -> Path:
     return Path(os.environ.get("FASTREG_CACHE_DIR") or f"{shared}/fastreg").expanduser().absolute()
 
 
-def locate(library: Library) -> Path:
-    """Where `library` is, or will be once it is built."""
-    installed = PACKAGE / "_lib" / library.file_name()
-    return installed if installed.exists() else cache_directory() / installed.name
+def folders() -> list[Path]:
+    """Where libraries are looked for: among those that setup.py built, and then in the cache."""
+    return [PACKAGE / "_lib", cache_directory()]
 
 
-def find_or_build(*libraries: Library) -> list[Path]:
+def _checksum(name: str, code: bytes) -> bytes:
+    """Ends each library's file. Loading a file that was cut short would kill the process."""
+    return zlib.crc32(code, zlib.crc32(name.encode())).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return False
+    return data[-_CHECKSUM_BYTES:] == _checksum(path.name, data[:-_CHECKSUM_BYTES])
+
+
+def _load_error(path: Path) -> OSError | None:
+    try:
+        ctypes.CDLL(str(path))
+    except OSError as error:
+        return error
+    return None
+
+
+def find(library: Library, load: bool = False) -> Path | None:
+    """The path of a whole copy of `library`. With `load`, it is one that this process loaded."""
+    name = library.file_name()
+    for path in (folder / name for folder in folders()):
+        if _is_whole(path) and not (load and _load_error(path)):
+            return path
+    return None
+
+
+def find_or_build(*libraries: Library, load: bool = False) -> list[Path]:
     """The libraries' paths. Of several processes that miss one, one compiles and the rest wait."""
-    paths = [locate(library) for library in libraries]
-    missing = {path: one for path, one in zip(paths, libraries, strict=True) if not path.exists()}
+    paths, missing = [], {}
+    for library in libraries:
+        path = find(library, load)
+        if path is None:
+            path = cache_directory() / library.file_name()
+            missing[path] = library
+        paths.append(path)
     if not missing:
         return paths
     from filelock import FileLock  # an OS lock, which dies with its process
@@ -123,13 +164,16 @@ def find_or_build(*libraries: Library) -> list[Path]:
         with ExitStack() as locks:
             for path in sorted(missing):
                 locks.enter_context(FileLock(path.with_suffix(".lock")))
-            if missing := {path: one for path, one in missing.items() if not path.exists()}:
+            if missing := {path: one for path, one in missing.items() if not find(one, load)}:
                 _compile(missing)
     except OSError as error:
         raise BuildError(
             f"fastreg cannot build its kernels in {cache_directory()}: {error}. "
             f"FASTREG_CACHE_DIR chooses another folder. {_WAY_OUT}"
         ) from error
+    for path in missing:
+        if load and (cause := _load_error(path)):
+            raise BuildError(f"fastreg built {path}, but cannot load it: {cause}.\n{_WAY_OUT}")
     return paths
 
 
@@ -149,8 +193,9 @@ def _compile(libraries: dict[Path, Library]) -> None:
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=cache_directory()) as folder:
         _write_recipe(list(libraries.values()), Path(folder))
+        jobs = os.environ.get("MAX_JOBS", "").strip()
         result = subprocess.run(
-            [Path(ninja.BIN_DIR, "ninja"), "--quiet"],
+            [Path(ninja.BIN_DIR, "ninja"), "--quiet", *(["-j", jobs] if jobs.isdigit() else [])],
             cwd=folder,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -164,7 +209,10 @@ def _compile(libraries: dict[Path, Library]) -> None:
                 f"It needs a C++20 compiler and Python's headers. {_WAY_OUT}"
             )
         for path, library in libraries.items():
-            Path(folder, f"{library.name}.so").replace(path)
+            built = Path(folder, f"{library.name}.so")
+            code = built.read_bytes()
+            built.write_bytes(code + _checksum(path.name, code))
+            built.replace(path)
 
 
 def _write_recipe(libraries: Sequence[Library], folder: Path) -> None:

@@ -1,5 +1,7 @@
 """Which back end serves GPU tensors: CUDA C++ if it is built or can be, else Triton."""
 
+import contextlib
+import ctypes
 import importlib
 import os
 import warnings
@@ -11,10 +13,16 @@ import torch
 
 from fastreg import _build, _nvcc
 
+OLDEST_DRIVER = 12010  # CUDA 12.1, which driver 530 brought
+
 
 class Choice(NamedTuple):
     name: str  # "cuda", "triton" or "reference"
     reason: str
+    too_old: frozenset[int] = frozenset()  # the GPUs that get the reference instead
+
+
+TOO_OLD = Choice("reference", "the GPU is older than sm_75")
 
 
 def interprets() -> bool:
@@ -25,9 +33,12 @@ def has_triton() -> bool:
     return bool(find_spec("triton")) and not interprets()
 
 
-def too_old() -> bool:
-    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-    return not torch.version.hip and min(capabilities) < _nvcc.OLDEST_GPU
+def too_old() -> frozenset[int]:
+    """The indices of the GPUs that no kernel runs on."""
+    if torch.version.hip:
+        return frozenset()
+    indices = range(torch.cuda.device_count())
+    return frozenset(k for k in indices if torch.cuda.get_device_capability(k) < _nvcc.OLDEST_GPU)
 
 
 def check_forced(name: str) -> None:
@@ -40,19 +51,36 @@ def check_forced(name: str) -> None:
         raise ImportError(f"FASTREG_BACKEND={name} is not available: torch sees no GPU")
 
 
-def build_cuda() -> str:
-    library = _nvcc.library()
-    if not _build.locate(library).exists():
-        if _nvcc.compiler() is None:
-            raise _build.BuildError(
-                "nvcc was not found in CUDA_HOME, on PATH or in /usr/local/cuda"
-            )
-        _nvcc.check_compiler(library.compiler[0])
-    return str(_build.find_or_build(library)[0])
+def _check_driver() -> None:
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):  # a missing driver is for torch to report
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    if 0 < version.value < OLDEST_DRIVER:
+        raise _build.BuildError(
+            "the CUDA kernels need NVIDIA driver 530 (CUDA 12.1) or newer for their 32 KB of "
+            f"parameters, and this driver is for CUDA {version.value // 1000}."
+            f"{version.value % 1000 // 10}"
+        )
+
+
+def cuda_error(library: str) -> str | None:
+    """Why the library's kernels cannot run on the current GPU, if they cannot."""
+    ask = ctypes.CDLL(library).fastreg_cuda_error
+    ask.restype = ctypes.c_char_p
+    error: bytes | None = ask()
+    return error.decode() if error else None
 
 
 def load_cuda(extension: ModuleType) -> None:
-    extension.load_backend("cuda", build_cuda())
+    _check_driver()
+    library = _nvcc.find_or_build(load=True)
+    # Trying a GPU that the process does not use would take hundreds of megabytes on it.
+    for index in set(range(torch.cuda.device_count())) - too_old():
+        if torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(index):
+            with torch.cuda.device(index):
+                if error := cuda_error(library):
+                    raise _build.BuildError(f"{library} does not run on cuda:{index}: {error}")
+    extension.load_backend("cuda", library)
 
 
 def load_triton(extension: ModuleType, device: str = "cuda", for_training: bool = True) -> None:
@@ -62,24 +90,31 @@ def load_triton(extension: ModuleType, device: str = "cuda", for_training: bool 
 
 
 def load(extension: ModuleType, forced: str) -> Choice:
+    old = too_old()
+    if len(old) == torch.cuda.device_count():
+        if forced:
+            raise ImportError(f"FASTREG_BACKEND={forced} is not available: {TOO_OLD.reason}")
+        return TOO_OLD
+    for index in old:
+        extension.exclude_gpu(index)
     if forced:
         (load_cuda if forced == "cuda" else load_triton)(extension)
-        return Choice(forced, f"FASTREG_BACKEND={forced}")
+        return Choice(forced, f"FASTREG_BACKEND={forced}", old)
+    return _load_fastest(extension)._replace(too_old=old)
 
-    if too_old():
-        return Choice("reference", "a GPU is older than sm_75")
+
+def _load_fastest(extension: ModuleType) -> Choice:
     reason = "this is ROCm"
     if not torch.version.hip:
         try:
             load_cuda(extension)
             return Choice("cuda", "the kernels are built for this GPU")
-        except _build.BuildError as error:
+        except _nvcc.NoCompilerError as error:
+            reason = str(error)
+        except (_build.BuildError, RuntimeError) as error:
             reason = str(error).splitlines()[0]
-            if _nvcc.compiler():
-                message = (
-                    f"fastreg cannot build its CUDA kernels, and goes on without them: {error}"
-                )
-                warnings.warn(message, stacklevel=2)
+            message = f"fastreg cannot use its CUDA kernels, and goes on without them: {error}"
+            warnings.warn(message, stacklevel=2)
     if not has_triton():
         return Choice("reference", f"{reason}, and Triton is not installed or only interprets")
     load_triton(extension)

@@ -74,6 +74,34 @@ def test_another_torch_rebuilds_and_the_same_one_does_not(machine, tmp_path):
     assert (upgraded.returncode, links(tmp_path)) == (0, 2)
 
 
+@pytest.mark.parametrize("damage", ["truncated", "zeroed", "unloadable"])
+def test_a_damaged_library_is_built_again(machine, tmp_path, damage):
+    assert python("-c", RUN, **machine).returncode == 0
+    for path in (tmp_path / "a $ca'che").glob("*.so"):
+        half = path.read_bytes()[: path.stat().st_size // 2]
+        whole_but_no_library = b"text" + _build._checksum(path.name, b"text")
+        contents = {"truncated": half, "zeroed": half + bytes(len(half))}
+        path.write_bytes(contents.get(damage, whole_but_no_library))
+    result = python("-c", RUN, **machine)
+    assert "compiling ops and cpu" in result.stderr
+    assert (result.returncode, links(tmp_path)) == (0, 2)
+
+
+def test_max_jobs_limits_the_compilers_that_run_at_once(monkeypatch, tmp_path):
+    compiler = tmp_path / "compiler"
+    compiler.write_text(
+        '#!/bin/sh\nfor target; do :; done\nmkdir busy && sleep 0.1 && rmdir busy && touch "$target"'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("FASTREG_CACHE_DIR", str(tmp_path / "cache"))
+    library = _build.cpu("DEFAULT")._replace(name="new", compiler=[str(compiler)])
+    monkeypatch.setenv("MAX_JOBS", "2")
+    with pytest.raises(_build.BuildError, match="busy"):
+        _build.find_or_build(library)
+    monkeypatch.setenv("MAX_JOBS", "1")
+    assert _build.find_or_build(library)[0].exists()
+
+
 def test_the_file_name_follows_the_sources_and_the_isa(tmp_path):
     (tmp_path / "a.cpp").touch()
     library = _build.cpu("DEFAULT")._replace(units=[[tmp_path / "a.cpp"]])

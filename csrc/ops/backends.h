@@ -20,6 +20,16 @@ inline std::atomic<const Backend*>& backend_for(c10::DeviceType type, Job job = 
   return backends[static_cast<int>(job)][static_cast<int>(type)];
 }
 
+// Whether a GPU is too old for the back end that the others use.
+inline std::atomic<bool>& is_excluded_gpu(c10::DeviceIndex index) {
+  static std::atomic<bool> excluded[std::numeric_limits<c10::DeviceIndex>::max() + 1];
+  return excluded[index];
+}
+
+inline bool has_kernels(c10::Device device) {
+  return backend_for(device.type()) && !(device.is_cuda() && is_excluded_gpu(device.index()));
+}
+
 inline void use_backend(const std::string& device, const Backend* backend, bool for_training) {
   const c10::DeviceType type = c10::Device(device).type();
   if (for_training) backend_for(type) = backend;

@@ -109,7 +109,7 @@ inline PyObject* is_routine(PyObject*, PyObject* const* objects, Py_ssize_t coun
   return PyBool_FromLong(
       c10::default_included_set.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_) &&
       x.key_set().has(c10::DispatchKey::Dense) && kernel_dtype(x.scalar_type()) &&
-      backend_for(x.device().type()));
+      has_kernels(x.device()));
 }
 
 }  // namespace fastreg::ops

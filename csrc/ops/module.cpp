@@ -101,6 +101,7 @@ PYBIND11_MODULE(_C, m) {
   define<Eager<augment>::call>(m, "augment", "_augment");
   m.def("sgd_step", step_groups);
   m.def("use_python_backend", use_python_backend);
+  m.def("exclude_gpu", [](uint8_t index) { is_excluded_gpu(index) = true; });
   m.def("load_backend", torch::wrap_pybind_function(load_backend));
 }
 

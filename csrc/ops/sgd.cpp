@@ -140,7 +140,7 @@ bool share_memory(std::span<const SgdParameter> parameters) {
 
 bool sgd_covers(const SgdParameter& p) {
   using sgd_op::is_plain;
-  return backend_for(p.param.device().type()) && kernel_dtype(p.param.scalar_type()) &&
+  return has_kernels(p.param.device()) && kernel_dtype(p.param.scalar_type()) &&
          p.grad.scalar_type() == p.param.scalar_type() && is_plain(p.param) && is_plain(p.grad) &&
          is_plain(p.buffer) && is_plain(p.compensation);
 }
