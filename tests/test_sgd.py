@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+import sys
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DTYPES, FORMS, assert_close, in_form, unchanged
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-from fastreg.optim import SGD, param_groups
+from fastreg.optim import SGD
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -128,9 +130,10 @@ def test_each_parameters_first_step_ignores_dampening():
 
 @pytest.mark.parametrize("dampening", [0, 0.5])
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_grad_scaler(dampening, unscale_first):
+@pytest.mark.parametrize("fused", [None, True])
+def test_grad_scaler(dampening, unscale_first, fused):
     weight = nn.Parameter(torch.ones(40, 2))
-    optimizer = SGD([weight], lr=0.1, momentum=0.9, dampening=dampening)
+    optimizer = SGD([weight], lr=0.1, momentum=0.9, dampening=dampening, fused=fused)
     scaler = torch.amp.GradScaler(weight.device.type)
     second = 0.9 - 0.1 * (1.9 - dampening)
     for slope, expected in (math.inf, 1), (1, 0.9), (math.nan, 0.9), (1, second):
@@ -143,9 +146,62 @@ def test_grad_scaler(dampening, unscale_first):
         scaler.update()
         assert_close(weight, torch.full((40, 2), expected))
         assert slope != 1 or (weight.grad == 1).all()
-    optimizer.zero_grad()
-    with unchanged(weight):
-        scaler.step(optimizer)
+    if fused:  # else GradScaler refuses a step without gradients, as for torch's SGD
+        optimizer.zero_grad()
+        with unchanged(weight):
+            scaler.step(optimizer)
+
+
+@pytest.mark.parametrize(("fused", "seen"), [(None, 3), (False, 3), (True, 3 * 2**16)])
+@pytest.mark.parametrize("duplicate", [lambda optimizer: optimizer, copy.deepcopy])
+def test_a_hook_sees_unscaled_gradients_unless_fused(fused, seen, duplicate):
+    optimizer = duplicate(SGD([nn.Parameter(torch.zeros(1))], lr=1, fused=fused))
+    (weight,) = optimizer.param_groups[0]["params"]
+    gradients = []
+    optimizer.register_step_pre_hook(lambda *_: gradients.append(weight.grad.item()))
+    scaler = torch.amp.GradScaler(weight.device.type)
+    scaler.scale(3 * weight.sum()).backward()
+    scaler.step(optimizer)
+    assert (gradients, weight.item()) == ([seen], -3)
+
+
+def interrupt_at_call(number):
+    """A profile function that stands for Ctrl-C at that call of a tensor's hash."""
+    calls = iter(range(number, -1, -1))
+
+    def profile(frame, event, _):
+        if event == "call" and frame.f_code is torch.Tensor.__hash__.__code__ and not next(calls):
+            raise KeyboardInterrupt
+
+    return profile
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+def test_ctrl_c_is_raised_and_leaves_the_state_whole(earlier_steps):
+    # Each weight with its momentum after 0, 1 and 2 steps.
+    stages = [(0, None), (-1, 1), (-2.5, 1.5)]
+    for number in range(100):
+        params = [parameter(torch.zeros(1), 1) for _ in range(3)]
+        optimizer = SGD(params, lr=1, momentum=0.5)
+        for _ in range(earlier_steps):
+            optimizer.step()
+        profile = interrupt_at_call(number)
+        sys.setprofile(profile)
+        try:
+            optimizer.step()
+            raised = False
+        except KeyboardInterrupt:
+            raised = True
+        finally:
+            interrupted = sys.getprofile() is not profile  # Python removes one that raises
+            sys.setprofile(None)
+        assert raised == interrupted
+        for param in params:
+            buffer = optimizer.state.get(param, {}).get("momentum_buffer")
+            assert (param.item(), buffer and buffer.item()) in stages[earlier_steps:][:2]
+        if not interrupted:
+            break
+    assert 3 <= number < 99
 
 
 def test_model_changes_layout_and_dtype_between_steps():
@@ -184,14 +240,89 @@ def test_small_updates_add_up_in_16_bits(steps, lr, expected, dtype):
     assert optimizer.state[weight]["compensation"].dtype == torch.float32
 
 
-def test_stale_compensation_moves_no_weight_by_more_than_half_an_ulp():
-    weight = parameter(torch.full((20,), 64.0).bfloat16(), 1)
-    optimizer = SGD([weight], lr=0.1)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("max_norm", [None, 1e4])
+def test_a_stale_compensation_moves_no_weight(dtype, max_norm):
+    weight = parameter(torch.full((7, 19), 512.0, dtype=dtype), 1)
+    optimizer = SGD([weight], lr=0.1, max_norm=max_norm)
     optimizer.step()
-    weight.data[:10], weight.data[10:] = 0, 1.5
+    weight.data.uniform_(-2, 2)[0, :4] = torch.tensor([0, 1, -1, 2**-20])
     weight.grad.zero_()
+    with unchanged(weight):
+        optimizer.step()
+    assert not optimizer.state[weight]["compensation"].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_compensation_stays_exactly_when_the_sum_rounds_to_the_weight(dtype):
+    info = torch.finfo(dtype)
+    values = torch.tensor([0, info.tiny * 4, 1, 1 + info.eps, 2 - info.eps, 300])
+    values = torch.cat([values, -values]).to(dtype)
+    # Around a quarter and a half of an ulp. The sum of the least excess is rounded to a tie.
+    shares = torch.tensor([0.2, 0.25, 0.3, 0.499, 0.5, 0.5 + 2**-22, 0.501, 1, math.nan, math.inf])
+    shares = torch.cat([shares, -shares])
+    ulps = values.float().abs().clamp(min=2**-14).log2().floor().exp2() * info.eps
+    rest = ulps[:, None] * shares
+    weight = parameter(values[:, None].expand_as(rest).clone(), 0)
+    current = (weight.float() + rest).to(dtype) == weight
+    assert (rest.abs() > ulps[:, None] / 2)[current].any()
+    optimizer = SGD([weight], lr=1)
+    optimizer.state[weight]["compensation"] = rest.clone()
+    with unchanged(weight):
+        optimizer.step()
+    assert torch.equal(optimizer.state[weight]["compensation"], rest.where(current, 0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("tensor_lr", [False, True])
+def test_creating_the_state_for_a_checkpoint_moves_no_weight(dtype, tensor_lr):
+    model = nn.Linear(40, 3, dtype=dtype)
+    lr = torch.tensor(0.1) if tensor_lr else 0.1
+    own = {"l1": 0.1, "l1_mode": "proximal", "max_norm": 0.1, "decoupled_weight_decay": True}
+    optimizer = SGD(model.parameters(), lr, momentum=0.9, weight_decay=0.1, **own)
+    with unchanged(*model.parameters()):
+        assert get_optimizer_state_dict(model, optimizer)["state"].keys() == {"weight", "bias"}
+
+
+def test_a_schedule_may_miss_zero_by_a_rounding_error():
+    weight = parameter(torch.ones(2, 2), 1)
+    optimizer = SGD([weight], lr=0.01)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.3, end_factor=0, total_iters=3)
+    for _ in range(3):
+        optimizer.step()
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] < 0
+    with unchanged(weight):
+        optimizer.step()
+    SGD([weight]).load_state_dict(optimizer.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "RMSprop", "Adagrad", "other shape"])
+def test_a_foreign_checkpoint_is_refused_and_changes_nothing(kind):
+    weight = parameter(torch.ones(3), 1)
+    optimizer = SGD([weight], lr=0.5, momentum=0.9)
     optimizer.step()
-    assert total(optimizer, weight).tolist() == [0] * 10 + [1.5 - 2**-8] * 10
+    before = copy.deepcopy(optimizer.state_dict())
+    if kind == "other shape":
+        source = SGD([parameter(torch.ones(4))], momentum=0.9)
+    else:
+        source = getattr(torch.optim, kind)([twin(weight)])
+    source.step()
+    with pytest.raises(ValueError, match=r"not from an SGD optimizer|must have shape \[3\]"):
+        optimizer.load_state_dict(source.state_dict())
+    after = optimizer.state_dict()
+    assert after["param_groups"] == before["param_groups"]
+    torch.testing.assert_close(after["state"], before["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["lr", "momentum", "weight_decay", "l1", "max_norm", "nesterov"])
+def test_an_option_left_as_text_is_named(name):
+    weight = parameter(torch.ones(2))
+    refused = pytest.raises(TypeError, match=f"{name} must be .* got '1e-3'")
+    with refused:
+        SGD([weight], **{name: "1e-3"})
+    with refused:
+        SGD([{"params": [weight], name: "1e-3"}])
 
 
 def test_own_checkpoint_resumes_exactly():
@@ -403,30 +534,3 @@ def test_differentiable():
     torch.testing.assert_close(
         *(torch.autograd.grad(w.square().sum(), inputs) for w in (ours, stock))
     )
-
-
-def test_param_groups():
-    model = nn.ModuleDict(
-        {
-            "linear": nn.Linear(2, 2),
-            "tied": nn.Linear(2, 2, bias=False),
-            "up": nn.ConvTranspose2d(2, 3, 1),
-            "layer": nn.LayerNorm((2, 2)),
-            "batch": nn.BatchNorm1d(2),
-            "attention": nn.MultiheadAttention(2, 1, add_bias_kv=True),
-            "normed": nn.utils.parametrizations.spectral_norm(nn.ConvTranspose1d(2, 2, 1)),
-        }
-    )
-    model.tied.weight = model.linear.weight
-    names = {param: name for name, param in model.named_parameters()}
-    groups = SGD(param_groups(model, 0.1, 0.2, 3.0), weight_decay=9, max_norm=9).param_groups
-    found = {
-        (g["weight_decay"], g["l1"], g["max_norm"]): {names[p] for p in g["params"]} for g in groups
-    }
-    weights = {"linear.weight", "attention.in_proj_weight", "attention.out_proj.weight"}
-    transposed = {"up.weight", "normed.parametrizations.weight.original"}
-    assert found == {
-        (0.1, 0.2, 3.0): weights,
-        (0.1, 0.2, None): transposed,
-        (0, 0, None): set(names.values()) - weights - transposed,
-    }

@@ -10,12 +10,36 @@ struct SgdOptions {
   double max_norm;  // infinity: off
   bool nesterov, maximize, decoupled, proximal;
   const float* stored_lr = nullptr;  // on the device; if present, it replaces `lr`
+
+  FASTREG_INLINE double learning_rate() const { return stored_lr ? *stored_lr : lr; }
+
+  // A step at a learning rate of zero moves no weight: torch takes one just to create the state.
+  FASTREG_INLINE double norm_limit() const { return learning_rate() == 0 ? HUGE_VAL : max_norm; }
 };
 
 // Whether SgdRule::step may be told kCommon.
 FASTREG_INLINE bool is_common(const SgdOptions& o, bool first) {
   return !(first && o.momentum != 0) && !o.decoupled && !o.proximal && !o.maximize &&
          o.dampening == 0;
+}
+
+// The next two round a float to a 16-bit type's precision, ties to even, in float arithmetic: they
+// add a number whose last bit is worth the 16-bit type's last bit, and take it away again.
+
+// The number is -2^16 x, so that the sum does not leave its binade upwards. A subnormal keeps more
+// digits than bfloat16 has, and from 2^112 on the result is infinite.
+template <class V>
+FASTREG_INLINE V nearest_bfloat16(V x) {
+  const V shift = splat<V>(0x1p16f);
+  return madd(x, shift, madd(x, -shift, x));
+}
+
+// The number is 1.5 * 2^13 times x's binade, or times float16's least one for its subnormals.
+template <class V>
+FASTREG_INLINE V nearest_float16(V x) {
+  const V binade = Math<V>::larger(Math<V>::binade(x), splat<V>(0x1p-14f));
+  const V shift = splat<V>(0x1.8p13f);
+  return madd(binade, -shift, madd(binade, shift, x));
 }
 
 // A weight is `value + rest`. `rest` is what 16-bit storage could not hold, and the step is added
@@ -28,13 +52,12 @@ struct Weight {
   // The compensation to keep, once total() has been rounded to `stored`.
   FASTREG_INLINE V left_over(V stored) const { return rest - (stored - value); }
 
-  // From a 16-bit weight and its compensation. One beyond half an ulp is stale: something else has
-  // written the weight since.
+  // From a 16-bit weight and its compensation. If their sum does not round to the weight, something
+  // else has written the weight since, and the compensation is stale.
   static FASTREG_INLINE Weight compensated(V value, V rest, bool float16) {
-    const V least = splat<V>(float16 ? 0x1p-25f : 0);
-    V limit = Math<V>::binade(value) * (float16 ? 0x1p-11f : 0x1p-8f);
-    limit = Math<V>::larger(least, limit);
-    return {value, where(rest == rest, clamp(rest, -limit, limit), V{})};
+    const V sum = value + rest;
+    const V nearest = float16 ? nearest_float16(sum) : nearest_bfloat16(sum);
+    return {value, where(nearest == value, rest, V{})};
   }
 };
 
@@ -46,7 +69,7 @@ struct SgdRule {
 
   // `first`: the momentum buffer holds nothing yet.
   FASTREG_INLINE SgdRule(const SgdOptions& o, bool first)
-      : lr(o.stored_lr ? *o.stored_lr : o.lr),
+      : lr(o.learning_rate()),
         sign(o.maximize ? -1 : 1),
         momentum(o.momentum),
         intake(1 - o.dampening),

@@ -23,11 +23,22 @@ struct Weights {
   FASTREG_INLINE Weight<V> get(int64_t i, int n) const {
     const V value = read_ahead(param, i, n);
     if constexpr (sizeof(T) == 2) {
-      if (compensation)
-        return Weight<V>::compensated(value, read_ahead(compensation, i, n),
-                                      std::is_same_v<T, Half>);
+      if (compensation) return compensated(value, read_ahead(compensation, i, n));
     }
     return {value, -V{}};  // adding -0 changes nothing, so the compiler drops it
+  }
+
+  // A stale compensation is rare. Behind a branch, the step does not wait for the test, which
+  // would cost a loop in cache up to 13%.
+  static FASTREG_INLINE Weight<V> compensated(V value, V rest) {
+    constexpr bool kFloat16 = std::is_same_v<T, Half>;
+    constexpr uint32_t kAllLanes = ~(~0u << kWidth<float>);
+    const V nearest = kFloat16 ? rounded<T>(value + rest) : nearest_bfloat16(value + rest);
+    const uint32_t current = bits_at_most(nearest, value) & bits_at_most(value, nearest);
+    if (current == kAllLanes) [[likely]] {
+      return {value, rest};
+    }
+    return Weight<V>::compensated(value, rest, kFloat16);
   }
 
   // Returns the weight as it is now stored.
@@ -100,7 +111,8 @@ void step_rows(const SgdTensor& t, const Update update, int64_t begin, int64_t l
         const V w = update(i, n);
         return Terms<A, 1>{w * w};
       });
-  const double *const squares = sums[0], limit = t.options->max_norm;
+  const double* const squares = sums[0];
+  const double limit = t.options->norm_limit();
   const auto over = [=](int64_t r) FASTREG_LAMBDA { return squares[r] > limit * limit; };
   if (!count_scalars(rows, over)) return;
 

@@ -20,8 +20,15 @@ SgdGroup to_group(py::handle o) {
           kahan};
 }
 
+// Null if the key is absent. A tensor's hash is Python code, in which Ctrl-C can raise.
+py::handle find_item(py::handle dict, py::handle key) {
+  PyObject* const value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
+  if (!value && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
 Tensor tensor_at(py::handle dict, py::handle key) {
-  PyObject* value = dict ? PyDict_GetItem(dict.ptr(), key.ptr()) : nullptr;
+  PyObject* const value = dict ? find_item(dict, key).ptr() : nullptr;
   if (!value || value == Py_None) return {};
   TORCH_CHECK_TYPE(THPVariable_Check(value), "fastreg.optim.SGD: ", key.cast<std::string>(),
                    " must be a tensor, got ", Py_TYPE(value)->tp_name);
@@ -37,7 +44,10 @@ py::list step_groups(const py::list& groups, const py::dict& state, const MaybeT
   std::vector<SgdGroup> settings;
   settings.reserve(groups.size());  // parameters point into it
   std::vector<SgdParameter> parameters;
-  std::vector<py::object> owners;
+  // No Python code may run between the step and the recording of its state, or Ctrl-C could part
+  // the two. So missing entries are made beforehand, and merged by their known hashes afterwards.
+  std::vector<py::object> entries;
+  const py::dict new_entries;
   py::list uncovered;
   for (const py::handle group : groups) {
     const auto [params, options] = group.cast<std::pair<py::object, py::object>>();
@@ -47,15 +57,19 @@ py::list step_groups(const py::list& groups, const py::dict& state, const MaybeT
                        "fastreg.optim.SGD: a parameter must be a tensor");
       const Tensor& tensor = THPVariable_Unpack(param.ptr());
       if (!tensor.grad().defined()) continue;
-      const py::handle entry = PyDict_GetItem(state.ptr(), param.ptr());
+      py::handle entry = find_item(state, param);
       SgdParameter p{tensor, tensor.grad(), tensor_at(entry, buffer_key),
                      tensor_at(entry, compensation_key), &setting};
-      if (sgd_covers(p)) {
-        parameters.push_back(std::move(p));
-        owners.push_back(py::reinterpret_borrow<py::object>(param));
-      } else {
+      if (!sgd_covers(p)) {
         uncovered.append(py::make_tuple(param, options));
+        continue;
       }
+      if (!entry && sgd_keeps_state(p)) {
+        entry = PyDict_SetDefault(new_entries.ptr(), param.ptr(), py::dict().ptr());
+        if (!entry) throw py::error_already_set();
+      }
+      parameters.push_back(std::move(p));
+      entries.push_back(py::reinterpret_borrow<py::object>(entry));
     }
   }
 
@@ -79,12 +93,12 @@ py::list step_groups(const py::list& groups, const py::dict& state, const MaybeT
   }
   for (size_t i = 0; i < parameters.size(); ++i) {
     const auto record = [&](const py::str& key, const Tensor& now, const void* was) {
-      if (now.unsafeGetTensorImpl() != was)
-        state.attr("setdefault")(owners[i], py::dict())[key] = now;
+      if (now.unsafeGetTensorImpl() != was) entries[i][key] = now;
     };
     record(buffer_key, parameters[i].buffer, before[i].first);
     record(compensation_key, parameters[i].compensation, before[i].second);
   }
+  if (PyDict_Update(state.ptr(), new_entries.ptr()) < 0) throw py::error_already_set();
   return uncovered;
   END_HANDLE_TH_ERRORS_PYBIND
 }

@@ -145,6 +145,10 @@ bool sgd_covers(const SgdParameter& p) {
          is_plain(p.buffer) && is_plain(p.compensation);
 }
 
+bool sgd_keeps_state(const SgdParameter& p) {
+  return sgd_op::has_momentum(p) || sgd_op::compensates(p);
+}
+
 void sgd_step(std::span<SgdParameter> parameters, const MaybeTensor& grad_scale,
               const MaybeTensor& found_inf) {
   using namespace sgd_op;

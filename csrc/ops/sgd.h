@@ -22,6 +22,9 @@ struct SgdParameter {
 // Whether a kernel can step this parameter. The rest go to the reference.
 bool sgd_covers(const SgdParameter& p);
 
+// Whether a step leaves this parameter with any state.
+bool sgd_keeps_state(const SgdParameter& p);
+
 // Everything is checked before anything is changed.
 void sgd_step(std::span<SgdParameter> parameters, const MaybeTensor& grad_scale,
               const MaybeTensor& found_inf);

@@ -54,6 +54,14 @@ def _has(entry: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _learning_rate(entry: tl.tensor) -> tl.tensor:
+    lr = _setting(entry, LR)
+    if _has(entry, STORED_LR):
+        lr = tl.load(tl.load(entry + STORED_LR).to(tl.pointer_type(tl.float32))).to(tl.float64)
+    return lr
+
+
+@triton.jit
 def _skips(found_inf: tl.tensor) -> tl.tensor:
     return tl.full((), 0, tl.int1) if found_inf is None else tl.load(found_inf) != 0
 
@@ -67,11 +75,9 @@ def _load_weight(
     rest = tl.zeros_like(value)
     if T.primitive_bitwidth == 16:  # noqa: SIM102 (decided at compile time, unlike the next)
         if _has(entry, COMPENSATION):
-            # One beyond half an ulp is stale: something else has written the weight since.
-            binade = (value.to(tl.int32, bitcast=True) & 0x7F800000).to(A, bitcast=True)
-            limit = tl.maximum(binade, 2**-14) * 2**-11 if tl.float16 == T else binade * 2**-8
+            # It is stale if the sum rounds to another weight: something else wrote this one since.
             rest = tl.load(_array(entry, COMPENSATION, A, valid) + i, valid)
-            rest = tl.where(rest == rest, tl.minimum(tl.maximum(rest, -limit), limit), 0)
+            rest = tl.where(widen(narrow(value + rest, T), A) == value, rest, 0)
     return value, rest
 
 
@@ -94,13 +100,9 @@ def _update(
     T: tl.constexpr, A: tl.constexpr,
 ) -> None:  # fmt: skip
     """Terms that are off are skipped and not multiplied by zero, which would turn Inf into NaN."""
-    lr, decay, l1 = (
-        _setting(entry, LR).to(A),
-        _setting(entry, DECAY).to(A),
-        _setting(entry, L1).to(A),
-    )
-    if _has(entry, STORED_LR):
-        lr = tl.load(tl.load(entry + STORED_LR).to(tl.pointer_type(tl.float32))).to(A)
+    lr = _learning_rate(entry).to(A)
+    decay = _setting(entry, DECAY).to(A)
+    l1 = _setting(entry, L1).to(A)
     decoupled, proximal = _has(entry, DECOUPLED), _has(entry, PROXIMAL)
 
     value, rest = _load_weight(entry, i, valid, T, A)
@@ -156,6 +158,8 @@ def _max_norm_kernel(
     if _skips(found_inf):
         return
     entry, number = _find(table, count)
+    if _learning_rate(entry) == 0:
+        return
     row, limit = tl.load(entry + ROW), _setting(entry, MAX_NORM)
     start = (number * ROWS + tl.arange(0, ROWS)[:, None]) * row
     exists, column = start < tl.load(entry + NUMEL), tl.arange(0, COLUMNS)[None, :]

@@ -1,7 +1,6 @@
 """The optimizer."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -11,44 +10,22 @@ from torch.optim import optimizer as _optimizer
 from torch.optim.optimizer import ParamsT
 
 from fastreg import _backend
+from fastreg.optim._options import check_options, read_options
+from fastreg.optim._regrouping import MOVES, Moves, regroup
 from fastreg.optim._shards import step_shards
 from fastreg.reference._sgd import SgdOptions, check_state, sgd_step
 
-_OWN_OPTIONS = ("decoupled_weight_decay", "l1", "l1_mode", "max_norm", "kahan")
 
-
-def _options(group: dict[str, Any]) -> SgdOptions:
-    """A group's settings, checked. Schedulers and users change them between steps."""
-    for name in ("lr", "momentum", "dampening", "weight_decay", "l1"):
-        value = group[name]
-        if type(value) is not float and isinstance(value, Tensor):
-            if value.numel() != 1:
-                raise ValueError(f"fastreg.optim.SGD: a tensor {name} must have one element")
-            if name == "lr" and not value.is_cpu:
-                continue  # the kernel reads it; reading it here would wait for the GPU
-        if not 0.0 <= value < math.inf:
-            raise ValueError(f"fastreg.optim.SGD: {name} must be finite and >= 0, got {value}")
-    max_norm, mode = group["max_norm"], group["l1_mode"]
-    if max_norm is not None and not max_norm > 0:
-        raise ValueError(f"fastreg.optim.SGD: max_norm must be positive or None, got {max_norm}")
-    if mode not in ("penalty", "proximal"):
-        raise ValueError(
-            f"fastreg.optim.SGD: l1_mode must be 'penalty' or 'proximal', got {mode!r}"
-        )
-    lr = group["lr"]
-    return SgdOptions(
-        lr if type(lr) is float or not isinstance(lr, Tensor) else lr.squeeze(),
-        group["momentum"],
-        group["dampening"],
-        group["weight_decay"],
-        group["l1"],
-        math.inf if max_norm is None else max_norm,
-        group["nesterov"],
-        group["maximize"],
-        group["decoupled_weight_decay"],
-        mode == "proximal",
-        group["kahan"],
-    )
+def _saved_state(
+    checkpoint: dict[str, Any], groups: list[dict[str, Any]]
+) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+    """Each parameter, with its state in the checkpoint. torch refuses groups of other sizes."""
+    saved = checkpoint["param_groups"]
+    if [len(group["params"]) for group in saved] == [len(group["params"]) for group in groups]:
+        keys = chain.from_iterable(group["params"] for group in saved)
+        params = chain.from_iterable(group["params"] for group in groups)
+        for key, param in zip(keys, params, strict=True):
+            yield param, checkpoint["state"].get(key, {})
 
 
 def _load_gpu_kernels(groups: list[dict[str, Any]]) -> None:
@@ -61,7 +38,8 @@ class SGD(torch.optim.SGD):
 
     Args:
         foreach: Ignored.
-        fused: Ignored.
+        fused: Unscale and skip for `GradScaler` inside the step, which then waits for no GPU.
+            The step is one pass either way.
         decoupled_weight_decay: Shrink weights by `lr * weight_decay`, outside the momentum.
         l1: The strength of an L1 penalty: as if `l1 * w.abs().sum()` were added to the loss.
         l1_mode: "penalty", or "proximal" to soft-threshold by `lr * l1` after the step instead,
@@ -69,8 +47,6 @@ class SGD(torch.optim.SGD):
         max_norm: After the step, `p.renorm_(2, 0, max_norm)` if p has two or more dimensions.
         kahan: Keep what rounding takes from a 16-bit parameter, and add it to the next step.
     """
-
-    _step_supports_amp_scaling = True  # GradScaler then leaves unscaling and skipping to step()
 
     def __init__(
         self,
@@ -99,7 +75,7 @@ class SGD(torch.optim.SGD):
             "nesterov": nesterov,
             "maximize": maximize,
             "foreach": None,
-            "fused": None,
+            "fused": fused,
             "differentiable": differentiable,
             "decoupled_weight_decay": decoupled_weight_decay,
             "l1": l1,
@@ -107,36 +83,57 @@ class SGD(torch.optim.SGD):
             "max_norm": max_norm,
             "kahan": kahan,
         }
-        _options(defaults)
+        check_options(defaults)
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        self._moves: dict[int, Moves] = {}
         torch.optim.Optimizer.__init__(self, params, defaults)
+        self._offer_to_unscale()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_moves": self._moves}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault("_moves", {})
+        self._offer_to_unscale()
+
+    def _offer_to_unscale(self) -> None:
+        """Only on request: hooks and trainers that clip would then see scaled gradients."""
+        if self.defaults["fused"]:
+            self._step_supports_amp_scaling = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            _options(self.defaults | param_group)
+            check_options(self.defaults | param_group)
         super().add_param_group(param_group)
+        if MOVES in param_group:
+            self._moves[len(self.param_groups) - 1] = param_group.pop(MOVES)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's. Options that the checkpoint lacks keep their values."""
-        previous = self.param_groups
         loaded: dict[str, Any] = {}
 
         def complete(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-            groups = list(checkpoint["param_groups"])
-            for k, (ours, saved) in enumerate(zip(previous, groups, strict=False)):
-                groups[k] = {name: ours[name] for name in _OWN_OPTIONS} | saved
-                _options(ours | groups[k])
+            groups = list(regroup(checkpoint["param_groups"], self.param_groups, self._moves))
+            for k, (ours, saved) in enumerate(zip(self.param_groups, groups, strict=False)):
+                if missing := [name for name in ("momentum", "dampening") if name not in saved]:
+                    raise ValueError(
+                        "fastreg.optim.SGD: the checkpoint is not from an SGD optimizer: "
+                        f"its group {k} has no {' and no '.join(missing)}"
+                    )
+                groups[k] = {name: ours[name] for name in self.defaults if name in ours} | saved
+                check_options(self.defaults | groups[k])
             loaded.update(checkpoint, param_groups=groups)
+            for param, state in _saved_state(loaded, self.param_groups):
+                if not torch.nn.parameter.is_lazy(param):
+                    check_state(param, state, error=ValueError)
             return loaded
 
         def restore_compensation(_: torch.optim.Optimizer) -> None:
             # torch has cast it to the parameter's dtype, in which it would stall.
-            keys = chain.from_iterable(group["params"] for group in loaded["param_groups"])
-            params = chain.from_iterable(group["params"] for group in self.param_groups)
-            for key, param in zip(keys, params, strict=True):
-                saved = loaded["state"].get(key, {}).get("compensation")
-                if saved is not None:
+            for param, state in _saved_state(loaded, self.param_groups):
+                if (saved := state.get("compensation")) is not None:
                     self.state[param]["compensation"] = saved.to(
                         param.device, torch.float32, copy=True
                     )
@@ -159,7 +156,7 @@ class SGD(torch.optim.SGD):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what `closure` returns."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():  # is_compiling() is true in all threads at once
             return self._step_outside_graph(closure)
         # torch's wrapper, which runs hooks inside a profiler range, costs more than a small step.
         # A subclass's own step() has been wrapped already.
@@ -180,7 +177,7 @@ class SGD(torch.optim.SGD):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = [(group["params"], _options(group)) for group in self.param_groups]
+        groups = [(group["params"], read_options(group)) for group in self.param_groups]
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if not isinstance(found_inf, Tensor):  # GradScaler passes 0 if there are no gradients
             found_inf = None
@@ -210,9 +207,13 @@ class SGD(torch.optim.SGD):
             assert param.grad is not None
             if grad_scale is not None:
                 param.grad.mul_(grad_scale.double().reciprocal().float().squeeze())
-            sgd_step(param, param.grad, state, options)
-            if state:
-                self.state[param].update(state)
+            entry = self.state[param]  # beforehand, since Ctrl-C can raise in a tensor's hash
+            try:
+                sgd_step(param, param.grad, state, options)
+            finally:  # after Ctrl-C too, a weight that has moved has its momentum
+                entry.update(state)
+            if not entry:
+                del self.state[param]
 
     _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
 

@@ -36,17 +36,23 @@ def step_shards(
         shards.setdefault(id(options), ([], options))[0].append(shard)
 
     groups = list(shards.values())
-    for shard, options in _backend.extension.sgd_step(groups, local_state, grad_scale, found_inf):
-        rest.append((owners.pop(shard), options))
-    for shard, param in owners.items():
-        for name, local in local_state[shard].items():
-            if name not in state[param] or state[param][name]._local_tensor is not local:
-                state[param][name] = module.DTensor.from_local(
-                    local, param.device_mesh, param.placements,
-                    shape=param.shape, stride=param.stride(),
-                )  # fmt: skip
-    increment_version(owners.values())
+    try:
+        uncovered = _backend.extension.sgd_step(groups, local_state, grad_scale, found_inf)
+        rest += [(owners.pop(shard), options) for shard, options in uncovered]
+    finally:  # a Ctrl-C during the kernels is raised as they return, when the weights have moved
+        for shard, param in owners.items():
+            _record(module.DTensor, param, local_state[shard], state)
+        increment_version(owners.values())
     return rest
+
+
+def _record(kind: Any, param: Any, shards: dict[str, Tensor], state: dict[Tensor, Any]) -> None:
+    """Store the state that a step has created or replaced, cut as the parameter is."""
+    for name, local in shards.items():
+        if name not in state[param] or state[param][name]._local_tensor is not local:
+            state[param][name] = kind.from_local(
+                local, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
+            )
 
 
 def _is_local(kind: type, param: Any, options: SgdOptions, others: list[Any]) -> bool:

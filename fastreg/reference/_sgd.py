@@ -25,10 +25,12 @@ class SgdOptions(NamedTuple):
     kahan: bool = True
 
 
-def check_state(param: Tensor, state: dict[str, Any]) -> None:
+def check_state(
+    param: Tensor, state: dict[str, Any], error: type[Exception] = RuntimeError
+) -> None:
     for name in ("momentum_buffer", "compensation"):
         if state.get(name) is not None and state[name].shape != param.shape:
-            raise RuntimeError(
+            raise error(
                 f"fastreg.optim.SGD: {name} must have shape {list(param.shape)}, "
                 f"got {list(state[name].shape)}"
             )
@@ -70,7 +72,7 @@ def sgd_step(param: Tensor, grad: Tensor, state: dict[str, Any], o: SgdOptions) 
     if limited:
         weight = value + rest
         square = weight.abs().square().sum(list(range(1, param.dim())), keepdim=True)
-        over = square > o.max_norm**2
+        over = (square > o.max_norm**2) & (o.lr != 0)  # a step at lr 0 moves no weight
         norm = square.where(over, 1).sqrt()  # no derivative is taken at a zero row
         value = torch.where(over, weight * (o.max_norm / (norm + 1e-7)), value)
         rest = torch.where(over, 0, rest)
@@ -93,13 +95,9 @@ def _store(state: dict[str, Any], name: str, new: Tensor) -> None:
 
 
 def _compensation(param: Tensor, state: dict[str, Any]) -> Tensor:
-    """The saved rest. One beyond half an ulp is stale: something else wrote the weight since."""
+    """The saved rest, or 0 where it is stale: there the sum rounds to another weight."""
     saved: Tensor | None = state.get("compensation")
     if saved is None:
         return torch.zeros_like(param, dtype=torch.float32)
-    info = torch.finfo(param.dtype)
-    size = param.detach().float().abs().clamp(min=info.tiny)
-    limit = size.log2().floor().exp2() * (info.eps / 2)
-    if param.dtype == torch.bfloat16:
-        limit = limit * (param.detach().abs() >= info.tiny)
-    return saved.to(limit).nan_to_num().clamp(-limit, limit)
+    saved = saved.to(param.device, torch.float32)
+    return saved.where((param.float() + saved).to(param.dtype) == param, 0)
