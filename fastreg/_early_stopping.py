@@ -1,14 +1,15 @@
 """Early stopping, and the learning curves that go with it."""
 
-import copy
 import math
 import os
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, distributed
+
+from fastreg._weights import Weights, host_copy, keyed_for, without_wrappers
+from fastreg._weights_file import WeightsFile
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +26,8 @@ class EarlyStopping:
         patience: Stop after this many steps in a row without an improvement.
         min_delta: An improvement beats the best so far by more than this.
         mode: "min" for a loss, "max" for a score.
-        path: Keep the best `state_dict` in this file instead of in host memory.
+        path: Keep the best `state_dict` in this file instead of in host memory. Other weights that
+            a new run finds there are moved to a file beside it.
         process_group: Average the metric over these ranks, so that all decide alike.
 
     Attributes:
@@ -58,7 +60,11 @@ class EarlyStopping:
         self.patience, self.min_delta, self.mode = patience, min_delta, mode
         self.history: list[tuple[float, float | None]] = []
         self.best_epoch: int | None = None
-        self._weights: dict[str, Any] | None = None
+        self._weights: Weights | None = None
+        self._file = WeightsFile()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_file": WeightsFile()} | state)  # pickles up to 0.2.2 have none
 
     @property
     def best(self) -> float | None:
@@ -75,7 +81,7 @@ class EarlyStopping:
         bar = math.inf if self.best is None else sign * self.best - self.min_delta
         improved = sign * metric < bar
         if improved:
-            self._keep(self.model.state_dict())
+            self._keep(self.model.state_dict(), new_run=self.best_epoch is None)
             self.best_epoch = len(self.history) + 1
         self.history.append((metric, train))
         return not improved and len(self.history) - (self.best_epoch or 0) >= self.patience
@@ -84,7 +90,7 @@ class EarlyStopping:
         """Load the best weights and buffers into the model."""
         if self.best_epoch is None:
             raise RuntimeError("fastreg.EarlyStopping: no step has had a usable metric to restore")
-        self.model.load_state_dict(self._best_weights())
+        self.model.load_state_dict(keyed_for(self.model, self._best_weights()))
 
     def state_dict(self) -> dict[str, Any]:
         """What resuming needs. It has the best weights too, also when they are kept in a file."""
@@ -105,7 +111,7 @@ class EarlyStopping:
                 f"fastreg.EarlyStopping: the state has mode {mode!r}, not {self.mode!r}"
             )
         if weights is not None:
-            self._keep(weights)
+            self._keep(weights, new_run=False)
         self.history, self.best_epoch = list(history), best_epoch
 
     def plot(self, path: FileName | None = None, *, axes: "Axes | None" = None) -> "Figure":
@@ -141,29 +147,18 @@ class EarlyStopping:
             figure.savefig(Path(path).expanduser(), dpi=120)
         return figure
 
-    def _best_weights(self) -> dict[str, Any]:
-        weights = self._weights if self.path is None else torch.load(self.path, "cpu")
+    def _best_weights(self) -> Weights:
+        weights = self._weights if self.path is None else self._file.load(self.path)
         assert weights is not None
-        return weights
+        return without_wrappers(weights)  # what was kept up to 0.2.2 has them
 
-    def _keep(self, weights: dict[str, Any]) -> None:
+    def _keep(self, weights: Weights, *, new_run: bool) -> None:
         """`weights` aliases the live tensors."""
+        weights = without_wrappers(weights)
         if self.path is None:
-            tensors = (t for t in weights.values() if isinstance(t, Tensor))
-            copies = {id(t): t.detach().to("cpu", copy=True) for t in tensors}
-            self._weights = copy.deepcopy(weights, copies)  # also copies a module's extra state
-            return
-        # The file is whole before it takes the old one's place.
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=f".{self.path.name}.", dir=self.path.parent
-        ) as folder:
-            draft = Path(folder, "weights")
-            with draft.open("wb") as file:
-                torch.save(weights, file)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
+            self._weights = host_copy(weights)
+        else:
+            self._file.save(self.path, weights, keep_previous=new_run)
 
 
 def _number(name: str, value: float | Tensor) -> float:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -85,21 +85,25 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Expl
 @contextlib.contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
     """Not a deep copy, which fails for FSDP, process groups and weight_norm."""
+    attributes = [value for module in model.modules() for value in vars(module).values()]
     tensors = [*model.parameters(), *model.buffers()]
+    tensors += [t for t in attributes if isinstance(t, Tensor) and not t.requires_grad]
     if any(map(nn.parameter.is_lazy, tensors)):
         raise ValueError("fastreg.explain: the model has lazy modules; run it once first")
-    values = [tensor.detach().clone() for tensor in tensors]
+    # An alias keeps the shape and the memory, whatever resize_ or `.data =` does to the tensor.
+    aliases = [tensor.data for tensor in tensors]
+    values = [alias.clone() for alias in aliases]
     holders: list[Any] = [vars(module) for module in model.modules()]
-    holders += [v for holder in holders for v in holder.values() if isinstance(v, dict | list)]
+    holders += [value for value in attributes if isinstance(value, dict | set | list | deque)]
     contents = [copy.copy(holder) for holder in holders]
     try:
         yield
     finally:
         for holder, content in zip(holders, contents, strict=True):
             holder.clear()
-            (holder.extend if isinstance(holder, list) else holder.update)(content)
-        for tensor, value in zip(tensors, values, strict=True):
-            if tensor.layout is not torch.strided or not is_expanded(
-                tensor
-            ):  # else it is read-only
-                tensor.data.copy_(value)
+            (holder.update if isinstance(holder, dict | set) else holder.extend)(content)
+        for tensor, alias, value in zip(tensors, aliases, values, strict=True):
+            with torch.inference_mode(alias.is_inference()):
+                if alias.layout is not torch.strided or not is_expanded(alias):  # else read-only
+                    alias.copy_(value)
+                tensor.data = alias

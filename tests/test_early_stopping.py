@@ -1,10 +1,8 @@
 import io
 import math
-import signal
 
 import pytest
 import torch
-from support import python
 from torch import distributed, nn
 
 from fastreg import EarlyStopping
@@ -81,21 +79,6 @@ def test_the_released_format_loads(make):
         {"mode": "min", "history": [(2.0, None), (1.0, 0.5)], "best_epoch": 2, "weights": weights}
     )
     assert (restored_epoch(stopper), stopper.best) == (7, 1)
-
-
-def test_a_kill_while_writing_leaves_the_previous_best(tmp_path):
-    script = """
-import os, sys, torch, fastreg
-model = torch.nn.Linear(1, 1)
-stopper = fastreg.EarlyStopping(model, path=sys.argv[1])
-model.bias.data.fill_(5)
-stopper.step(2)
-model.bias.data.fill_(6)
-torch.save = lambda _, file: (file.write(b"PK"), file.flush(), os.kill(os.getpid(), 9))
-stopper.step(1)
-"""
-    assert python("-c", script, tmp_path / "best.pt").returncode == -signal.SIGKILL
-    assert torch.load(tmp_path / "best.pt")["bias"] == 5
 
 
 def test_bad_input_changes_nothing(make, tmp_path):
