@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 
 ActivationLike = str | nn.Module | None
 # A name that the kernels know, and the slope of leaky_relu.
@@ -114,6 +115,18 @@ def _by_strides(strides: tuple[int, ...]) -> tuple[int, ...]:
 
 
 _by_known_strides = lru_cache(maxsize=256)(_by_strides)
+
+
+def has_values(x: Tensor) -> bool:
+    """Whether Python can read x's values. It cannot under export, on fake tensors or in vmap."""
+    if torch.compiler.is_dynamo_compiling() or x.is_meta:
+        return False
+    if not torch._C._dispatch_isTensorSubclassLike(x):  # which is also true under any mode
+        return True
+    modes = torch._C._TorchDispatchModeKey
+    if any(torch._C._get_dispatch_mode(key) is not None for key in (modes.FAKE, modes.PROXY)):
+        return False
+    return not (is_fake(x) or torch._C._functorch.is_batchedtensor(x))
 
 
 def is_exporting() -> bool:

@@ -1,10 +1,15 @@
 """The random draws of an augmentation, which the kernels apply."""
 
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 # Each field's columns of the table, and the value with which it does nothing.
 # csrc/common/augment.h has the same layout.
@@ -28,15 +33,49 @@ FIELDS = {
 NEUTRAL = [float(value) for values in FIELDS.values() for value in values]
 _OWNERS = [name for name, values in FIELDS.items() for _ in values]
 COLUMN = {name: _OWNERS.index(name) for name in FIELDS}
+_NEUTRAL_BYTES = array("f", NEUTRAL).tobytes()
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@lru_cache(maxsize=256)
+def is_intercepted() -> bool:
+    """Whether a tracer, a dispatch mode or a `torch.func` transform sees this thread's ops."""
+    return (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+    )
+
+
+def tensor_cache(make: Function) -> Function:
+    """Caches a function that makes tensors, except where ops are intercepted.
+
+    A fake tensor is of no use outside its mode, and a real one of none inside it.
+    """
+    cached = lru_cache(maxsize=256)(make)
+
+    @wraps(make)
+    def get(*arguments: Any) -> Any:
+        return make(*arguments) if is_intercepted() else cached(*arguments)
+
+    return cast(Function, get)
+
+
+@tensor_cache
 def constant(
-    values: tuple[object, ...], device: torch.device, dtype: torch.dtype = torch.float32
+    values: tuple[object, ...], device: torch.device, dtype: torch.dtype = torch.float32, /
 ) -> Tensor:
     """Cached, since a copy to a GPU would wait for it."""
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=dtype, device=device)
+
+
+def centre_offset(size: int, crop: int) -> int:
+    """Where torchvision's `center_crop` starts. It is negative if the image has to be padded."""
+    if crop > size:
+        return -((crop - size) // 2)
+    spare = size - crop
+    return (spare + spare // 2 % 2) // 2  # round(spare / 2), which a symbolic size cannot do
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +110,13 @@ class AugmentParams:
         rows, columns = (ends - starts).relu_().div_(size).unbind(1)
         own = self.mixup
         return torch.addcmul(own, own, rows * columns, value=-1)
+
+
+def is_neutral(params: AugmentParams, first: str, last: str) -> bool:
+    """Whether the fields from `first` to `last` hold the values with which they do nothing."""
+    start, stop = COLUMN[first], COLUMN[last] + len(FIELDS[last])
+    columns = params.table.numpy(force=True)[:, start:stop]  # quicker than torch's ops
+    return columns.tobytes() == _NEUTRAL_BYTES[4 * start : 4 * stop] * len(columns)
 
 
 torch.serialization.add_safe_globals([AugmentParams])

@@ -87,7 +87,7 @@ def corners():
         optimizer.grad_scale, optimizer.found_inf = torch.ones(()), torch.zeros(())
         optimizer.step()
     split_batch_norm([x.detach(), x.detach()], [x.detach(), x.detach()])
-    fastreg.Augment(dtype=torch.bfloat16)(torch.ones(2, 5, 4, 4, dtype=torch.float16))
+    fastreg.Augment(dtype=torch.bfloat16)(torch.ones(2, 5, 4, 6, dtype=torch.float16))
 
 
 train(16, 64, 8, 0.1)

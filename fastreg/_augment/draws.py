@@ -1,20 +1,31 @@
 """Drawing an augmentation's parameters. The distributions are torchvision's."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from fastreg._augment_params import COLUMN, NEUTRAL, AugmentParams, constant
+from fastreg._arguments import has_values
+from fastreg._augment_params import (
+    COLUMN,
+    NEUTRAL,
+    AugmentParams,
+    centre_offset,
+    constant,
+    is_intercepted,
+    tensor_cache,
+)
 
 Range = tuple[float, float]
 
 _ERASED_AREA = (0.02, 0.33)
 _ERASED_LOG_RATIO = (math.log(0.3), math.log(3.3))
 _ERASE_ATTEMPTS = 10
+# Both of Beta(a, a)'s gamma variates underflow with probability exp(-1416 a), and then give 0.5.
+_TINY_ALPHA = 0.02
 
 
 @dataclass(frozen=True)
@@ -38,16 +49,15 @@ class Settings:
     cutmix: float
 
     def output_size(self, height: int, width: int) -> tuple[int, ...]:
-        left, top, right, bottom = self.padding
-        size, padded = self.crop or (height, width), (height + top + bottom, width + left + right)
-        if size[0] > padded[0] or size[1] > padded[1]:
-            raise ValueError(
-                f"fastreg.Augment: crop {size} is larger than the padded image {padded}"
-            )
-        return size
+        return self.crop or (height, width)
+
+    def clips(self) -> bool:
+        """Whether any step clips to [0, 1]."""
+        factors = self.brightness, self.contrast, self.saturation
+        return factors != ((1, 1),) * 3 or self.hue != (0, 0) or self.noise != 0
 
 
-@lru_cache(maxsize=256)
+@tensor_cache
 def _uniform_columns(
     s: Settings, height: int, width: int, device: torch.device
 ) -> tuple[int, Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -57,6 +67,9 @@ def _uniform_columns(
     """
     out_height, out_width = s.output_size(height, width)
     left, top, right, bottom = s.padding
+    padded = (height + top + bottom, width + left + right)
+    if out_height > padded[0] or out_width > padded[1]:
+        raise ValueError(f"fastreg.Augment: crop {s.crop} is larger than the padded image {padded}")
     reach_x, reach_y = s.translate[0] * out_width, s.translate[1] * out_height
     ranges = {
         COLUMN["top"]: (-top, height + bottom - out_height + 1, True),
@@ -92,11 +105,10 @@ def centred(
     s: Settings, count: int, height: int, width: int, device: torch.device
 ) -> AugmentParams:
     """Only the crop of torchvision's `center_crop`."""
+    out_height, out_width = s.output_size(height, width)
     row = list(NEUTRAL)
-    for name, size, crop in zip(
-        ("top", "left"), (height, width), s.output_size(height, width), strict=True
-    ):
-        row[COLUMN[name]] = round((size - crop) / 2) if crop <= size else -((crop - size) // 2)
+    row[COLUMN["top"]] = centre_offset(height, out_height)
+    row[COLUMN["left"]] = centre_offset(width, out_width)
     key = torch.zeros(2, dtype=torch.int64, device=device)
     return AugmentParams(_rows(constant(tuple(row), device), count), key)
 
@@ -114,7 +126,7 @@ def _erase(s: Settings, u: Tensor, size: tuple[int, ...], boxes: Tensor) -> None
     boxes.copy_(torch.cat([corner, corner + sides]).squeeze(2).T)
 
 
-@lru_cache(maxsize=256)
+@tensor_cache
 def _erase_constants(size: tuple[int, ...], device: torch.device) -> tuple[Tensor, ...]:
     ranges = [[share * math.prod(size) for share in _ERASED_AREA], _ERASED_LOG_RATIO, (0, 1)]
     rows = tuple(low for low, _ in ranges), tuple(high - low for low, high in ranges), (1, -1), size
@@ -127,18 +139,31 @@ def _uniform(device: torch.device, *shape: int) -> Tensor:
 
 def _place(boxes: Tensor, size: Tensor, reach: Tensor) -> None:
     """Each box is a pixel drawn anywhere in the image, plus `reach` for each of its two corners."""
-    pixel = _uniform(size.device, len(boxes), 1, 2).mul_(size).floor_()
-    torch.add(pixel, reach, out=boxes.view(-1, 2, 2))
+    pixel = _uniform(size.device, boxes.shape[0], 1, 2).mul_(size).floor_()
+    boxes.view(-1, 2, 2).copy_(pixel + reach)
+
+
+def _beta_by_logs(alpha: Tensor) -> Tensor:
+    """Each row's two shares, from the logarithms of their gamma variates.
+
+    Gamma(a) is Gamma(a + 1) * U^(1 / a), and -log U is exponential.
+    """
+    log_gamma = torch._standard_gamma(alpha + 1).log()
+    exponential = torch.empty_like(log_gamma).exponential_()
+    return (log_gamma - log_gamma.flip(1) - (exponential - exponential.flip(1)) / alpha).sigmoid()
 
 
 def _mix(s: Settings, size: tuple[int, ...], params: AugmentParams) -> None:
-    count, device = len(params.table), params.table.device
+    count, device = params.table.shape[0], params.table.device
     alpha = constant((s.cutmix or s.mixup,), device, torch.float64)
     cuts = None
     if s.mixup and s.cutmix:  # each image gets one of them
         cuts = _uniform(device, count) < 0.5
         alpha = alpha.where(cuts.unsqueeze(1), constant((s.mixup,), device, torch.float64))
-    share, rest = torch._sample_dirichlet(alpha.expand(count, 2)).float().unbind(1)
+    tiny = 0 < s.mixup < _TINY_ALPHA or 0 < s.cutmix < _TINY_ALPHA
+    # torch's own sampler is quicker, but it underflows, and takes no fake tensors.
+    beta = _beta_by_logs if tiny or not has_values(alpha) else torch._sample_dirichlet
+    share, rest = beta(alpha.expand(count, 2)).float().unbind(1)
     if cuts is not None:
         share, rest = share.masked_fill(cuts, 1), rest * cuts
     if s.mixup:
@@ -162,7 +187,7 @@ def draw(s: Settings, count: int, height: int, width: int, device: torch.device)
         return params
 
     size = s.output_size(height, width)
-    with torch.inference_mode():  # in which small ops are quicker
+    with nullcontext() if is_intercepted() else torch.inference_mode():  # small ops are quicker
         if s.erase:
             _erase(s, _uniform(device, 3, count, _ERASE_ATTEMPTS), size, params.erase)
         if s.cutout:

@@ -4,19 +4,29 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastreg import _backend, reference
-from fastreg._arguments import probability
+from fastreg._arguments import has_values, is_exporting, probability
 from fastreg._augment import draws
-from fastreg._augment_params import NEUTRAL, AugmentParams, constant
+from fastreg._augment.inputs import check_images, check_range, checked_params, refuse
+from fastreg._augment_params import AugmentParams, constant, is_neutral
+from fastreg.reference._augment import centre_crop
 
 Numbers = float | Sequence[float]
 
+_NEEDS_CLASSES = "fastreg.Augment: mixing class labels needs num_classes"
 
-def _refuse(name: str, expected: str, got: object) -> ValueError:
-    return ValueError(f"fastreg.Augment: {name} must be {expected}, got {got}")
+
+def _flat(value: Any) -> list[Any]:
+    """Without making a tensor, which a device or fake mode would take over."""
+    return list(np.ravel(value.tolist() if hasattr(value, "tolist") else value).tolist())
+
+
+def _or_off(value: Any) -> Any:
+    return 0 if value is None else value
 
 
 def _numbers(
@@ -26,35 +36,39 @@ def _numbers(
     found = value.tolist() if hasattr(value, "tolist") else value
     found = tuple(found) if isinstance(found, Sequence) else (found,)
     if len(found) not in lengths:
-        raise _refuse(name, f"{' or '.join(map(str, lengths))} numbers", value)
+        raise refuse(name, f"{' or '.join(map(str, lengths))} numbers", value)
     if not all(isinstance(v, int | float) and low <= v <= high and math.isfinite(v) for v in found):
-        raise _refuse(name, f"finite and within [{low}, {high}]", value)
+        raise refuse(name, f"finite and within [{low}, {high}]", value)
     return found * (lengths[-1] // len(found))
 
 
 def _pixels(name: str, value: Any, lengths: Sequence[int], low: int) -> tuple[int, ...]:
     found = _numbers(name, value, lengths, low, 2**20)
     if any(v != int(v) for v in found):
-        raise _refuse(name, "whole pixels", value)
+        raise refuse(name, "whole pixels", value)
     return tuple(map(int, found))
 
 
 def _range(name: str, value: Any, centre: float, low: float, high: float = math.inf) -> draws.Range:
     """(min, max), or how far to go on either side of `centre`."""
-    if torch.as_tensor(value).numel() == 1:
+    if len(_flat(value)) == 1:
         (reach,) = _numbers(name, value, [1], 0, high)
         return max(centre - reach, low), centre + reach
     least, most = _numbers(name, value, [2], low, high)
     if least > most:
-        raise _refuse(name, "(min, max)", value)
+        raise refuse(name, "(min, max)", value)
     return least, most
+
+
+def _is_binary(labels: Tensor) -> Tensor:
+    return (labels == labels.bool()).all()
 
 
 class Augment(torch.nn.Module):
     """Turns a batch of images into a normalised training batch, with a separate draw for each.
 
     The steps run in the order of the arguments, which mean what torchvision's do. In eval mode it
-    only centre-crops, normalises and casts.
+    only centre-crops, normalises and casts. None turns a step off.
 
     Args:
         crop: The output's size, or (height, width). By default the input's.
@@ -71,24 +85,27 @@ class Augment(torch.nn.Module):
         dtype: The output's.
     """
 
+    # The checks that have read a GPU's values. Each does so once, because it waits for the GPU.
+    _passed_on_gpu: frozenset[str] = frozenset()
+
     def __init__(
         self,
         *,
         crop: int | Sequence[int] | None = None,
-        padding: int | Sequence[int] = 0,
-        hflip: float = 0.0,
-        degrees: Numbers = 0.0,
-        translate: Numbers = 0.0,
+        padding: int | Sequence[int] | None = 0,
+        hflip: float | None = 0.0,
+        degrees: Numbers | None = 0.0,
+        translate: Numbers | None = 0.0,
         scale: Numbers | None = None,
-        brightness: Numbers = 0.0,
-        contrast: Numbers = 0.0,
-        saturation: Numbers = 0.0,
-        hue: Numbers = 0.0,
-        noise: float = 0.0,
-        erase: float = 0.0,
-        cutout: int = 0,
-        mixup: float = 0.0,
-        cutmix: float = 0.0,
+        brightness: Numbers | None = 0.0,
+        contrast: Numbers | None = 0.0,
+        saturation: Numbers | None = 0.0,
+        hue: Numbers | None = 0.0,
+        noise: float | None = 0.0,
+        erase: float | None = 0.0,
+        cutout: int | None = 0,
+        mixup: float | None = 0.0,
+        cutmix: float | None = 0.0,
         num_classes: int | None = None,
         mean: Numbers | None = None,
         std: Numbers | None = None,
@@ -97,42 +114,36 @@ class Augment(torch.nn.Module):
         super().__init__()
         self.settings = draws.Settings(
             crop=None if crop is None else _pixels("crop", crop, [1, 2], 1),
-            padding=_pixels("padding", padding, [1, 2, 4], 0),
-            hflip=probability("Augment", "hflip", hflip),
-            degrees=_range("degrees", degrees, 0, -math.inf),
-            translate=_numbers("translate", translate, [1, 2], 0, 1),
+            padding=_pixels("padding", _or_off(padding), [1, 2, 4], 0),
+            hflip=probability("Augment", "hflip", _or_off(hflip)),
+            degrees=_range("degrees", _or_off(degrees), 0, -math.inf),
+            translate=_numbers("translate", _or_off(translate), [1, 2], 0, 1),
             scale=(1, 1)
             if scale is None
             else _range("scale", _numbers("scale", scale, [2], 1e-6), 1, 0),
-            brightness=_range("brightness", brightness, 1, 0),
-            contrast=_range("contrast", contrast, 1, 0),
-            saturation=_range("saturation", saturation, 1, 0),
-            hue=_range("hue", hue, 0, -0.5, 0.5),
-            noise=_numbers("noise", noise, [1], 0)[0],
-            erase=probability("Augment", "erase", erase),
-            cutout=_pixels("cutout", cutout, [1], 0)[0],
-            mixup=_numbers("mixup", mixup, [1], 0)[0],
-            cutmix=_numbers("cutmix", cutmix, [1], 0)[0],
+            brightness=_range("brightness", _or_off(brightness), 1, 0),
+            contrast=_range("contrast", _or_off(contrast), 1, 0),
+            saturation=_range("saturation", _or_off(saturation), 1, 0),
+            hue=_range("hue", _or_off(hue), 0, -0.5, 0.5),
+            noise=_numbers("noise", _or_off(noise), [1], 0)[0],
+            erase=probability("Augment", "erase", _or_off(erase)),
+            cutout=_pixels("cutout", _or_off(cutout), [1], 0)[0],
+            mixup=_numbers("mixup", _or_off(mixup), [1], 0)[0],
+            cutmix=_numbers("cutmix", _or_off(cutmix), [1], 0)[0],
         )
         if num_classes is not None and not (int(num_classes) == num_classes > 0):
-            raise _refuse("num_classes", "a positive integer", num_classes)
+            raise refuse("num_classes", "a positive integer", num_classes)
         if dtype not in _backend.FLOATS:
-            raise _refuse("dtype", "float32, float64, bfloat16 or float16", dtype)
+            raise refuse("dtype", "float32, float64, bfloat16 or float16", dtype)
         self.num_classes, self.dtype = num_classes, dtype
-        self.mean, self.std = (
-            tuple(
-                torch.as_tensor(default if given is None else given, dtype=torch.float64)
-                .flatten()
-                .tolist()
-            )
-            for given, default in ((mean, 0), (std, 1))
-        )
-        _numbers("mean", self.mean, [len(self.mean) or 1], -math.inf)
-        _numbers("std", self.std, [len(self.std) or 1], 1e-30)
+        means = _flat(0 if mean is None else mean)
+        stds = _flat(1 if std is None else std)
+        self.mean = tuple(map(float, _numbers("mean", means, [len(means) or 1], -math.inf)))
+        self.std = tuple(map(float, _numbers("std", stds, [len(stds) or 1], 1e-30)))
 
     def sample(self, images: Tensor) -> AugmentParams:
         """The draws that a call on `images` would make, to read, change or replay."""
-        self._check_images(images)
+        check_images(images, self.settings, self.mean, self.std)
         count, _, height, width = images.shape
         make = draws.draw if self.training else draws.centred
         return make(self.settings, count, height, width, images.device)
@@ -144,69 +155,111 @@ class Augment(torch.nn.Module):
 
         Args:
             images: (N, C, H, W): uint8, or floating-point in [0, 1].
-            labels: (N,) classes, or (N, K) soft labels.
+            labels: (N,) or (N, 1) classes, or (N, K) soft labels.
             params: Draws from `sample`, in place of new ones.
         """
-        if torch.compiler.is_compiling():
+        # is_compiling() would be true in all threads at once. Export has to trace the call.
+        if torch.compiler.is_dynamo_compiling() and not is_exporting():
             return self._forward_outside_graph(images, labels, params=params)
-        self._check_images(images)
+        settings = self.settings
+        check_images(images, settings, self.mean, self.std)
         count, channels, height, width = images.shape
-        size = self.settings.output_size(height, width)
-        mixes = self.training and bool(self.settings.mixup or self.settings.cutmix)
-        if labels is not None:
-            labels = self._soft_labels(labels, count, mixes)
-        elif mixes and params is None:
-            raise ValueError("fastreg.Augment: mixup and cutmix need the labels, to mix them too")
+        size = settings.output_size(height, width)
         replayed = params is not None
-        params = self.sample(images) if params is None else _checked(params, images)
+        if params is not None:
+            params = checked_params(params, images)
+        mixes = self.training and bool(settings.mixup or settings.cutmix)
+        if labels is not None:
+            labels = self._soft_labels(labels, count)
+            self._check_mixable(labels, mixes, params, size)
+            if labels.dim() == 2 and not labels.is_floating_point():
+                labels = labels.float()
+        elif mixes and not replayed:
+            raise ValueError("fastreg.Augment: mixup and cutmix need the labels, to mix them too")
+        if images.is_floating_point():
+            self._check_range(images, params)
 
         rows = tuple(values * (channels // len(values)) for values in (self.mean, self.std))
-        apply = _backend.augment_kernel(images) or reference.augment
         normal = constant(rows, images.device)
+        kernel = None if torch.compiler.is_dynamo_compiling() else _backend.augment_kernel(images)
+        if params is None and kernel is None and not self.training:
+            batch = centre_crop(images, normal, size, self.dtype)
+            return batch if labels is None else (batch, labels)
+        if params is None:
+            params = self.sample(images)
+        apply = kernel or reference.augment
         batch = apply(images, params.table, params.noise_key, normal, size, self.dtype)
         if labels is None:
             return batch
         if labels.dim() == 2 and (mixes or replayed):
-            share = params.own_share(*size) if replayed or self.settings.cutmix else params.mixup
+            share = params.own_share(*size) if replayed or settings.cutmix else params.mixup
             labels = labels.roll(1, 0).lerp_(labels, share.unsqueeze(1).to(labels))
         return batch, labels
 
     _forward_outside_graph = torch._disable_dynamo(forward)
 
-    def _check_images(self, images: Tensor) -> None:
-        if not isinstance(images, Tensor):
-            raise TypeError(
-                f"fastreg.Augment: images must be a tensor, got {type(images).__name__}"
-            )
-        if images.dtype != torch.uint8 and images.dtype not in _backend.FLOATS:
-            raise TypeError(
-                f"fastreg.Augment: images must be uint8 or floating, got {images.dtype}"
-            )
-        if images.dim() != 4 or 0 in images.shape[1:]:
-            raise _refuse("images", "of shape (N, C, H, W)", list(images.shape))
-        channels, s = images.size(1), self.settings
-        if channels not in (1, 3):
-            for name, neutral in ("contrast", 1), ("saturation", 1), ("hue", 0):
-                if getattr(s, name) != (neutral, neutral):
-                    raise ValueError(
-                        f"fastreg.Augment: {name} needs 1 or 3 channels, got {channels}"
-                    )
-        for name, values in ("mean", self.mean), ("std", self.std):
-            if len(values) not in (1, channels):
-                raise _refuse(name, f"one number or one for each of {channels} channels", values)
+    def _may_read(self, check: str, tensor: Tensor) -> bool:
+        """Whether `check` may look at the tensor's values: always on a CPU, and once on a GPU."""
+        if not has_values(tensor):
+            return False
+        if tensor.is_cpu:
+            return True
+        capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+        return not capturing and check not in self._passed_on_gpu
 
-    def _soft_labels(self, labels: Tensor, count: int, mixes: bool) -> Tensor:
+    def _has_passed(self, check: str, tensor: Tensor) -> None:
+        if not tensor.is_cpu:
+            self._passed_on_gpu |= {check}
+
+    def _check_range(self, images: Tensor, params: AugmentParams | None) -> None:
+        if params is None and not (self.training and self.settings.clips()):
+            return
+        if self._may_read("range", images) and images.numel():
+            if params is None or not is_neutral(params, "brightness", "noise"):
+                check_range(images)
+            self._has_passed("range", images)
+
+    def _require(self, mixable: Tensor) -> None:
+        """Where the value may not be read, the device asserts it, as it does a class's range."""
+        if not self._may_read("labels", mixable):
+            torch._assert_async(mixable, _NEEDS_CLASSES)
+        elif mixable:
+            self._has_passed("labels", mixable)
+        else:
+            raise ValueError(_NEEDS_CLASSES)
+
+    def _check_mixable(
+        self, labels: Tensor, mixes: bool, params: AugmentParams | None, size: tuple[int, ...]
+    ) -> None:
+        """Class numbers cannot be mixed. A column of 0 and 1 can: it is a probability too."""
+        column = labels.dim() == 2
+        if column and (labels.is_floating_point() or labels.size(1) != 1):
+            return
+        if mixes:
+            if not column:
+                raise ValueError(_NEEDS_CLASSES)
+            self._require(_is_binary(labels))
+        elif params is not None:
+            readable = params.table.is_cpu and has_values(params.table)
+            if readable and is_neutral(params, "cutmix", "mixup"):
+                return
+            unmixed = (params.own_share(*size) == 1).all()
+            self._require(unmixed | _is_binary(labels) if column else unmixed)
+
+    def _soft_labels(self, labels: Tensor, count: int) -> Tensor:
         """Classes stay as they are if there is no `num_classes`."""
-        labels, classes = torch.as_tensor(labels), self.num_classes
+        if not isinstance(labels, Tensor):  # as_tensor would move one to the default device
+            labels = torch.as_tensor(labels)
+        classes = self.num_classes
         if labels.dim() == 2 and labels.shape == (count, classes or labels.size(1)):
-            return labels if labels.is_floating_point() else labels.float()
+            return labels
+        if classes and labels.shape == (count, 1) and not labels.is_floating_point():
+            labels = labels.squeeze(1)
         if labels.shape != (count,):
-            raise _refuse(
+            raise refuse(
                 "labels", f"of shape ({count},) or ({count}, {classes or 'K'})", list(labels.shape)
             )
         if classes is None:
-            if mixes:
-                raise ValueError("fastreg.Augment: mixing class labels needs num_classes")
             return labels
         if labels.is_floating_point():
             raise TypeError(f"fastreg.Augment: class labels must be integers, got {labels.dtype}")
@@ -217,21 +270,7 @@ class Augment(torch.nn.Module):
             least, most = map(int, labels.long().aminmax())
             if least >= 0 and most < classes:
                 raise
-            raise _refuse("labels", f"in [0, {classes})", f"{least} to {most}") from None
+            raise refuse("labels", f"in [0, {classes})", f"{least} to {most}") from None
 
     def extra_repr(self) -> str:
         return str(self.settings).removeprefix("Settings(").removesuffix(")")
-
-
-def _checked(params: AugmentParams, images: Tensor) -> AugmentParams:
-    shapes = (images.size(0), len(NEUTRAL)), (2,)
-    if not isinstance(params, AugmentParams):
-        raise TypeError(f"fastreg.Augment: params must come from sample(), got {type(params)}")
-    if (params.table.shape, params.noise_key.shape) != shapes:
-        raise _refuse(
-            "params", f"for {images.size(0)} images", f"a table of {list(params.table.shape)}"
-        )
-    return AugmentParams(
-        params.table.to(images.device, torch.float32).contiguous(),
-        params.noise_key.to(images.device, torch.int64).contiguous(),
-    )

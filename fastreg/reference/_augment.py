@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastreg._augment_params import AugmentParams
+from fastreg._arguments import has_values
+from fastreg._augment_params import AugmentParams, centre_offset
 
 
 def augment(
@@ -14,15 +15,14 @@ def augment(
 ) -> Tensor:  # fmt: skip
     """Apply `AugmentParams(table, noise_key)`. `normal` is a row of means and one of stds."""
     p = AugmentParams(table, noise_key)
-    x = images / 255 if images.dtype == torch.uint8 else images.float()
+    x = _as_float(images)
     rows = torch.arange(size[0], device=x.device).view(1, -1, 1)
     columns = torch.arange(size[1], device=x.device).view(1, 1, -1)
-    x = _colour(_geometry(x.float(), p, rows, columns), p)
+    x = _colour(_geometry(x, p, rows, columns), p)
 
     sigma = _each(p.noise)
-    if sigma.any():
-        generator = torch.Generator(x.device).manual_seed(int(noise_key[0]))
-        noise = torch.randn(x.shape, generator=generator, device=x.device)
+    if not has_values(sigma) or sigma.any():
+        noise = _noise(x, noise_key)
         x = torch.where(sigma != 0, (x + sigma * noise).clamp(0, 1), x)
 
     def inside(box: Tensor) -> Tensor:
@@ -33,9 +33,35 @@ def augment(
     x = ((x - mean) / std).masked_fill(inside(p.erase) | inside(p.cutout), 0)
     share, other = _each(p.mixup), x.roll(1, 0)
     x = torch.where(inside(p.cutmix), other, torch.where(share != 1, other.lerp(x, share), x))
+    return _in_layout_of(images, x.to(dtype))
+
+
+def centre_crop(images: Tensor, normal: Tensor, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """What `augment` comes to in eval mode, in the few ops that an exported model should have."""
+    height, width = images.shape[2:]
+    top = centre_offset(height, size[0])
+    left = centre_offset(width, size[1])
+    margins = (-left, left + size[1] - width, -top, top + size[0] - height)  # negative ones crop
+    x = _as_float(torch.nn.functional.pad(images, margins))
+    mean, std = normal[:, :, None, None]
+    return _in_layout_of(images, ((x - mean) / std).to(dtype))
+
+
+def _as_float(images: Tensor) -> Tensor:
+    return images.float() / 255 if images.dtype == torch.uint8 else images.float()
+
+
+def _in_layout_of(images: Tensor, x: Tensor) -> Tensor:
     interleaved = images.size(1) == 3 and images.stride(1) == 1 and not images.is_contiguous()
     form = torch.channels_last if interleaved else torch.contiguous_format
-    return x.to(dtype).contiguous(memory_format=form)
+    return x.contiguous(memory_format=form)
+
+
+def _noise(x: Tensor, key: Tensor) -> Tensor:
+    if not has_values(key):  # an exported graph cannot seed a generator
+        return torch.randn_like(x)
+    generator = torch.Generator(x.device).manual_seed(int(key[0]))
+    return torch.randn(x.shape, generator=generator, device=x.device)
 
 
 def _each(values: Tensor) -> Tensor:
@@ -60,9 +86,10 @@ def _geometry(x: Tensor, p: AugmentParams, rows: Tensor, columns: Tensor) -> Ten
             row + top.floor(),
             left.floor() + torch.where(flip != 0, width - 1 - column, column),
         )
-        valid &= (row >= 0) & (row < x.size(2)) & (column >= 0) & (column < x.size(3))
+        valid = valid & (row >= 0) & (row < x.size(2)) & (column >= 0) & (column < x.size(3))
         index = (row.long() * x.size(3) + column.long()).where(valid, 0).flatten(1)
-        taken = x.flatten(2).take_along_dim(index[:, None], 2).unflatten(2, (height, width))
+        index = index[:, None].expand(-1, x.size(1), -1)
+        taken = x.flatten(2).gather(2, index).unflatten(2, (height, width))
         return torch.where(valid[:, None], taken * weight[:, None], 0)
 
     row, column = v.floor(), u.floor()
