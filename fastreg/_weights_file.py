@@ -11,7 +11,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import torch
 from torch.utils.serialization import config
@@ -37,7 +37,8 @@ class WeightsFile:
             target.parent.mkdir(parents=True, exist_ok=True)
             _remove_abandoned_drafts(target)
             with _draft(target) as draft:
-                with config.patch({"save.compute_crc32": True}):  # the fingerprint needs them
+                # The fingerprint needs the checksums, which a user may have turned off.
+                with config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
                     torch.save(weights, draft)
                 fingerprint = _fingerprint(draft)
                 if keep_previous:
@@ -48,17 +49,14 @@ class WeightsFile:
 
     def load(self, path: Path) -> Weights:
         """The weights last saved, also if a later run has set them aside."""
-        weights: Weights
         if not self.fingerprints:  # a stopper that was pickled up to 0.2.2 does not know its file
-            weights = torch.load(path, "cpu", weights_only=True)
-            return weights
+            return cast(Weights, torch.load(path, "cpu", weights_only=True))
         target = path.resolve()
         for candidate in _file_and_previous(target):
             with contextlib.suppress(FileNotFoundError), candidate.open("rb") as file:
                 if _fingerprint(file) in self.fingerprints:
                     file.seek(0)
-                    weights = torch.load(file, "cpu", weights_only=False, mmap=False)
-                    return weights
+                    return cast(Weights, torch.load(file, "cpu", weights_only=False, mmap=False))
         if not target.exists():
             raise FileNotFoundError(f"{_NAME}: the best weights were in {path}, which is gone")
         raise RuntimeError(

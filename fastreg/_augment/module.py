@@ -145,8 +145,11 @@ class Augment(torch.nn.Module):
         """The draws that a call on `images` would make, to read, change or replay."""
         check_images(images, self.settings, self.mean, self.std)
         count, _, height, width = images.shape
+        return self._draw(count, height, width, images.device)
+
+    def _draw(self, count: int, height: int, width: int, device: torch.device) -> AugmentParams:
         make = draws.draw if self.training else draws.centred
-        return make(self.settings, count, height, width, images.device)
+        return make(self.settings, count, height, width, device)
 
     def forward(
         self, images: Tensor, labels: Tensor | None = None, *, params: AugmentParams | None = None
@@ -179,14 +182,15 @@ class Augment(torch.nn.Module):
         if images.is_floating_point():
             self._check_range(images, params)
 
-        rows = tuple(values * (channels // len(values)) for values in (self.mean, self.std))
-        normal = constant(rows, images.device)
+        mean = self.mean * (channels // len(self.mean))
+        std = self.std * (channels // len(self.std))
+        normal = constant((mean, std), images.device)
         kernel = None if torch.compiler.is_dynamo_compiling() else _backend.augment_kernel(images)
         if params is None and kernel is None and not self.training:
             batch = centre_crop(images, normal, size, self.dtype)
             return batch if labels is None else (batch, labels)
         if params is None:
-            params = self.sample(images)
+            params = self._draw(count, height, width, images.device)
         apply = kernel or reference.augment
         batch = apply(images, params.table, params.noise_key, normal, size, self.dtype)
         if labels is None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from fastreg.reference._sgd import SgdOptions
 
 _AMOUNTS = ("lr", "momentum", "dampening", "weight_decay", "l1")
+_PLAIN_NUMBERS = frozenset({float, int})
 _FLAGS = ("nesterov", "maximize", "differentiable", "decoupled_weight_decay", "kahan")
 # A schedule that ends at zero can miss it by a rounding error, as LinearLR does.
 _ROUNDING = 1e-9
@@ -18,7 +19,7 @@ def read_options(group: dict[str, Any]) -> SgdOptions:
     amounts = []
     for name in _AMOUNTS:
         value = group[name]
-        if type(value) not in (float, int) or not 0.0 <= value < math.inf:
+        if type(value) not in _PLAIN_NUMBERS or not 0.0 <= value < math.inf:
             value = _unusual_amount(name, value)
         amounts.append(value)
     lr, momentum, dampening, weight_decay, l1 = amounts
@@ -26,7 +27,7 @@ def read_options(group: dict[str, Any]) -> SgdOptions:
     max_norm = group["max_norm"]
     if max_norm is None:
         max_norm = math.inf
-    elif type(max_norm) not in (float, int):
+    elif type(max_norm) not in _PLAIN_NUMBERS:
         _check_number("max_norm", max_norm)
     if not max_norm > 0:
         raise ValueError(f"fastreg.optim.SGD: max_norm must be positive or None, got {max_norm}")
