@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -85,6 +86,7 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Expl
 @contextlib.contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
     """Not a deep copy, which fails for FSDP, process groups and weight_norm."""
+    _reshard(model)
     attributes = [value for module in model.modules() for value in vars(module).values()]
     tensors = [*model.parameters(), *model.buffers()]
     tensors += [t for t in attributes if isinstance(t, Tensor) and not t.requires_grad]
@@ -99,6 +101,7 @@ def _restoring(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        _reshard(model)
         for holder, content in zip(holders, contents, strict=True):
             holder.clear()
             (holder.update if isinstance(holder, dict | set) else holder.extend)(content)
@@ -107,3 +110,11 @@ def _restoring(model: nn.Module) -> Iterator[None]:
                 if alias.layout is not torch.strided or not is_expanded(alias):  # else read-only
                     alias.copy_(value)
                 tensor.data = alias
+
+
+def _reshard(model: nn.Module) -> None:
+    """FSDP2 keeps parameters gathered after a call, and would not know that they were put back."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):  # slow to import
+        for module in model.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()

@@ -4,8 +4,9 @@ import copy
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.ao import quantization
+from torch.distributed.fsdp import fully_shard
 
 import fastreg
 
@@ -45,3 +46,27 @@ def test_quantizations_observers_have_seen_nothing():
     before = copy.deepcopy(model.state_dict())
     fastreg.explain(model, torch.randn(4, 5))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.fixture
+def mesh(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", f"file://{tmp_path}/meet", rank=0, world_size=1)
+    yield distributed.init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("called_before", [False, True])
+def test_a_sharded_model_goes_on_training(called_before, mesh):
+    plain = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))
+    model, x = copy.deepcopy(plain), torch.randn(3, 4)
+    for module in model[0], model:
+        fully_shard(module, mesh=mesh)
+    if called_before:
+        with torch.no_grad():
+            model(x)
+    fastreg.explain(model, x)
+    for one in model, plain:
+        one(x).sum().backward()
+    for param, twin in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(param.grad.full_tensor(), twin.grad)
