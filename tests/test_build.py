@@ -89,9 +89,10 @@ def test_a_damaged_library_is_built_again(machine, tmp_path, damage):
 
 def test_max_jobs_limits_the_compilers_that_run_at_once(monkeypatch, tmp_path):
     compiler = tmp_path / "compiler"
-    compiler.write_text(
-        '#!/bin/sh\nfor target; do :; done\nmkdir busy && sleep 0.1 && rmdir busy && touch "$target"'
-    )
+    compiler.write_text("""#!/bin/sh
+for target; do :; done
+mkdir busy && sleep 0.1 && rmdir busy && touch "$target"
+""")
     compiler.chmod(0o755)
     monkeypatch.setenv("FASTREG_CACHE_DIR", str(tmp_path / "cache"))
     library = _build.cpu("DEFAULT")._replace(name="new", compiler=[str(compiler)])

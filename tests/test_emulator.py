@@ -32,21 +32,34 @@ def test_dropout_is_one_launch_each_way():
         y.backward(torch.ones_like(y))
 
 
-# The emulated device has four multiprocessors, and keeps up to five float32 packs a thread.
+@pytest.fixture
+def device(request):
+    """Device 0 has four multiprocessors and device 1 twenty."""
+    current = emulator_variable("device")
+    current.value = request.param
+    yield
+    current.value = 0
+
+
+# A block keeps up to five float32 packs a thread. `in_grid` is the launches and the grid-wide
+# barriers where a cooperative launch is allowed.
 @pytest.mark.parametrize(
-    ("shape", "form", "count", "fits_grid"),
+    ("shape", "form", "device", "count", "in_grid"),
     [
-        pytest.param((128, 256), "contiguous", 1, None, id="kept"),
-        pytest.param((40, 4, 32, 32), "contiguous", 1, None, id="partly-kept"),
-        pytest.param((9, 3, 35, 35), "contiguous", 1, None, id="odd-planes"),
-        pytest.param((8, 32, 20, 20), "channels_last", 3, True, id="shared-columns"),
-        pytest.param((3, 1, 301, 301), "contiguous", 3, True, id="shared-plane"),
-        pytest.param((3, 9, 211, 211), "contiguous", 3, False, id="many-waves"),
+        pytest.param((128, 256), "contiguous", 0, 1, (1, 0), id="kept"),
+        pytest.param((40, 8, 32, 32), "contiguous", 0, 1, (1, 0), id="partly-kept"),
+        pytest.param((9, 3, 35, 35), "contiguous", 0, 1, (1, 0), id="odd-planes"),
+        pytest.param((8, 32, 20, 20), "channels_last", 0, 2, (1, 1), id="shared-columns"),
+        pytest.param((3, 1, 301, 301), "contiguous", 0, 2, (1, 1), id="shared-plane"),
+        pytest.param((3, 9, 211, 211), "contiguous", 0, 2, (2, 0), id="many-waves"),
+        pytest.param((5100, 64), "contiguous", 1, 3, (1, 2), id="many-parts"),
+        pytest.param((5100, 61), "contiguous", 1, 3, (1, 2), id="many-ragged-parts"),
     ],
+    indirect=["device"],
 )
-def test_batch_norm_forms(shape, form, count, fits_grid, emulator):
+def test_batch_norm_forms(shape, form, device, count, in_grid, emulator):
     x, _, _ = check(shape, torch.float32, ACTIVATIONS[1], [form] * 3, residual=torch.float32)
-    expected = (1, 2) if fits_grid and emulator == "emulator-grid" else (count, 0)
+    expected = in_grid if emulator == "emulator-grid" else (count, 0)
     with launches(*expected):
         y = fastreg.batch_norm(x, None, None, training=True, activation="relu", dropout=0.1)
     with launches(*expected):
@@ -67,9 +80,9 @@ def test_sgd_takes_hundreds_of_tensors_in_a_launch(tensors, groups, count):
     assert [p[1, 1].item() for p in params] == [k % groups / 64 for k in range(tensors)]
 
 
-# The forward kernel's barriers: after the pivots, two for each sum, the vote, and after the table.
-# Between the second and the vote, each of the two sums needs the one that precedes its reads.
-@pytest.mark.parametrize("barrier", [0, 1, 2, 3, 6])
+# The forward kernel's barriers: after the pivots, before and after it adds the lanes up, the vote,
+# and after the table.
+@pytest.mark.parametrize("barrier", range(5))
 def test_a_missing_barrier_is_found(barrier):
     def five_runs():
         for _ in range(5):

@@ -154,8 +154,9 @@ FASTREG_DEVICE void step_chunk(const Entry& e, const SgdOptions& options, const 
     });
     if (!e.row) return;
     square = sum_over(e.team(), square);
-    if (!(square > options.max_norm * options.max_norm)) continue;
-    const A factor = max_norm_factor(std::sqrt(square), options.max_norm);
+    const double limit = options.norm_limit();
+    if (!(square > limit * limit)) continue;
+    const A factor = max_norm_factor(std::sqrt(square), limit);
     for_each_pack([&](S s) {
       Weights<T> w(e, s);
       FASTREG_EACH_LANE(l) w.set(l, {w.get(l).total() * factor, -A(0)});

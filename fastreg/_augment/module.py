@@ -145,11 +145,8 @@ class Augment(torch.nn.Module):
         """The draws that a call on `images` would make, to read, change or replay."""
         check_images(images, self.settings, self.mean, self.std)
         count, _, height, width = images.shape
-        return self._draw(count, height, width, images.device)
-
-    def _draw(self, count: int, height: int, width: int, device: torch.device) -> AugmentParams:
         make = draws.draw if self.training else draws.centred
-        return make(self.settings, count, height, width, device)
+        return make(self.settings, count, height, width, images.device)
 
     def forward(
         self, images: Tensor, labels: Tensor | None = None, *, params: AugmentParams | None = None
@@ -190,7 +187,7 @@ class Augment(torch.nn.Module):
             batch = centre_crop(images, normal, size, self.dtype)
             return batch if labels is None else (batch, labels)
         if params is None:
-            params = self._draw(count, height, width, images.device)
+            params = self.sample(images)
         apply = kernel or reference.augment
         batch = apply(images, params.table, params.noise_key, normal, size, self.dtype)
         if labels is None:

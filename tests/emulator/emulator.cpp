@@ -33,6 +33,7 @@ switch_fiber:
 extern "C" {
 __attribute__((visibility("default"))) int emulator_launches = 0;
 __attribute__((visibility("default"))) int emulator_grid_syncs = 0;
+__attribute__((visibility("default"))) int emulator_device = 0;
 // If not negative, every thread ignores its barrier of this number, counted from 0.
 __attribute__((visibility("default"))) int emulator_skipped_barrier = -1;
 }
@@ -40,8 +41,9 @@ __attribute__((visibility("default"))) int emulator_skipped_barrier = -1;
 namespace emulator {
 namespace {
 
-// A small device, so that small tensors reach every launch plan.
-constexpr int kProcessors = 4, kSharedPerProcessor = 100 << 10, kReserved = 1024;
+// Two small devices, so that small tensors reach every launch plan.
+constexpr int kProcessors[] = {4, 20};
+constexpr int kSharedPerProcessor = 100 << 10, kReserved = 1024;
 constexpr int kWarp = 32;
 constexpr int kStackWords = 16384;  // a thread gets its own copy of up to 32 KB of parameters
 
@@ -168,8 +170,8 @@ cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel,
   if (blocks == 0 || shared > shared_limits.emplace(kernel, 48 << 10).first->second) {
     return cudaErrorInvalidConfiguration;
   }
-  if (cooperative &&
-      blocks > kProcessors * std::min<size_t>(2, kSharedPerProcessor / (shared + kReserved))) {
+  const size_t resident = std::min<size_t>(2, kSharedPerProcessor / (shared + kReserved));
+  if (cooperative && blocks > kProcessors[emulator_device] * resident) {
     return cudaErrorCooperativeLaunchTooLarge;
   }
   ++emulator_launches;
@@ -211,8 +213,18 @@ const char* cudaGetErrorString(cudaError_t status) {
   return kTexts[status];
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = std::size(emulator::kProcessors);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = emulator_device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   using namespace emulator;
-  constexpr int kValues[] = {kProcessors, kSharedPerProcessor, kReserved, 1};
-  return *value = kValues[attribute], cudaSuccess;
+  const int values[] = {kProcessors[device], kSharedPerProcessor, kReserved, 1};
+  return *value = values[attribute], cudaSuccess;
 }
