@@ -9,7 +9,7 @@ from fastreg._early_stopping import EarlyStopping
 from fastreg._explain import Explanation, explain
 from fastreg._mask import Mask
 
-__version__ = "0.2.2"
+__version__ = "0.3.0"
 
 __all__ = [
     "Augment",
