@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Generator, Tensor
+from torch._C import _are_functorch_transforms_active
 
 from fastreg import _backend, _fx
 from fastreg._arguments import ActivationLike, batch_norm_options, dense_order
@@ -74,3 +76,34 @@ def fused(
         training, momentum, eps, dim_order, *rest,
     )  # fmt: skip
     return y
+
+
+_CONTIGUOUS = {rank: tuple(range(rank)) for rank in range(2, 6)}
+_CHANNELS_LAST = {
+    4: (torch.channels_last, (0, 2, 3, 1)),
+    5: (torch.channels_last_3d, (0, 2, 3, 4, 1)),
+}
+
+
+def torch_order(x: Tensor) -> tuple[int, ...]:
+    """The dimension order of torch's BatchNorm's result, on which a later `view` may rely."""
+    rank = x.dim()
+    if not x.is_contiguous() and rank in _CHANNELS_LAST:
+        memory_format, order = _CHANNELS_LAST[rank]
+        # Under vmap a tensor cannot be asked about a memory format.
+        can_ask = not _are_functorch_transforms_active()
+        if (can_ask and x.is_contiguous(memory_format=memory_format)) or _is_nested_in(x, order):
+            return order
+    return _CONTIGUOUS.get(rank) or tuple(range(rank))
+
+
+def _is_nested_in(x: Tensor, order: Sequence[int]) -> bool:
+    """Whether each dimension's stride spans those after it in `order`, as in a slice."""
+    sizes, strides = x.shape, x.stride()
+    span = 1
+    for dim in order[:0:-1]:
+        if strides[dim] < span:
+            return False
+        span = strides[dim] * sizes[dim]
+    # With one value in each sample both layouts fit, and torch takes the contiguous one.
+    return strides[0] >= span and span != strides[1]

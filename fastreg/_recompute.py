@@ -3,28 +3,31 @@
 The second pass must draw what the first drew, and must not count a batch again.
 """
 
+import ctypes
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import dropwhile
 from types import CodeType
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Generator
+from torch._C import _current_graph_task_id, _is_fwd_grad_enabled
 from torch.utils import checkpoint
 
-# For each explicit generator, hashes of the states that its latest first passes drew from.
-_first_draws: WeakKeyDictionary[Generator, OrderedDict[int, None]] = WeakKeyDictionary()
-_REMEMBERED_DRAWS = 65536
+# The addresses of the explicit generators that the latest first passes drew from, and hashes of
+# their states. The oldest come first.
+_seen: OrderedDict[int, None] = OrderedDict()
+_MOST_SEEN = 65536
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _current_graph_task_id() != -1
 
 
 def _in_function_forward() -> bool:
     """An autograd.Function switches forward-mode AD off too, which `no_grad` does not."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not _is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _callers() -> Iterator[CodeType]:
@@ -46,12 +49,12 @@ def may_have_uncompiled_twin() -> bool:
         return True
     if not in_backward():
         return False
-    callers = _callers()  # each search goes on from where the last one stopped
-    if not any(code.co_name == "unpack_hook" for code in callers):
+    if not any(code.co_name == "unpack_hook" for code in _callers()):
         return True
-    any(code is torch.autograd.graph._engine_run_backward.__code__ for code in callers)
-    # The first pass was itself a recomputation if a Function's backward started this backward pass.
-    return any(code.co_filename == torch.autograd.function.__file__ for code in callers)
+    # The first pass ran in a Function's backward if that is what started this backward pass.
+    engine = torch.autograd.graph._engine_run_backward.__code__
+    starters = dropwhile(lambda code: code is not engine, _callers())
+    return any(code.co_filename == torch.autograd.function.__file__ for code in starters)
 
 
 def check_repeatable(generator: Generator) -> None:
@@ -59,20 +62,22 @@ def check_repeatable(generator: Generator) -> None:
     if generator.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return  # its state cannot be read
     if in_backward():
-        known = _first_draws.get(generator)
-        if known and _is_recomputation() and _state_hash(generator) not in known:
+        if generator._cdata in _seen and _is_recomputation() and _hash(generator) not in _seen:  # type: ignore[attr-defined]
             raise RuntimeError(
                 "fastreg: a checkpoint is recomputing a call with generator=, but has not restored "
                 "that generator, so the mask and the gradients would be wrong. Leave generator= "
                 "out, or seed it inside the checkpointed function"
             )
     elif _in_function_forward() or torch._C._autograd._top_saved_tensors_default_hooks(False):
-        known = _first_draws.setdefault(generator, OrderedDict())
-        state = _state_hash(generator)
-        known[state] = None
-        known.move_to_end(state)
-        if len(known) > _REMEMBERED_DRAWS:
-            known.popitem(last=False)
+        _remember(generator._cdata)  # type: ignore[attr-defined]
+        _remember(_hash(generator))
+
+
+def _remember(key: int) -> None:
+    _seen[key] = None
+    _seen.move_to_end(key)
+    if len(_seen) > _MOST_SEEN:
+        _seen.popitem(last=False)
 
 
 def _is_recomputation() -> bool:
@@ -82,5 +87,7 @@ def _is_recomputation() -> bool:
     )
 
 
-def _state_hash(generator: Generator) -> int:
-    return hash(generator.get_state().numpy().tobytes())
+def _hash(generator: Generator) -> int:
+    """Of its state, which is read without a tensor op, since a dispatch mode may be active."""
+    state = generator.get_state()
+    return hash(ctypes.string_at(state.data_ptr(), state.nbytes))

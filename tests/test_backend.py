@@ -145,6 +145,7 @@ SPELLINGS = {
     # A later view() relies on the layout that torch would have given.
     "(r + F.dropout(x.transpose(2, 3))).view(-1)": "dropout add",
     "m.bn(x.transpose(2, 3)).relu()": "bn relu",
+    "m.ours(x.transpose(2, 3)).relu().view(-1)": "bn relu",
     "F.dropout(x.transpose(2, 3) + m.b)": "bias dropout",
     "r.transpose(2, 3) + m.bn(x)": "bn add",
     "m.bn(x.contiguous(memory_format=torch.channels_last)) + r": "bn add",
@@ -206,6 +207,23 @@ def test_fuses_what_it_may(source):
 @pytest.mark.parametrize("source", [s for s in SPELLINGS if "path(m.bn" in s or "+ m.b)" in s])
 def test_dynamic_shapes(source):
     assert fused_like_stock(source, batches=(4, 7), dynamic=True) == SPELLINGS[source]
+
+
+@pytest.mark.parametrize(
+    ("source", "changed"),
+    [
+        ("m.bn(x).relu()", "bn.bias"),
+        ("F.dropout(F.gelu(m.conv(x) + m.b))", "b"),
+        ("F.silu(m.bn(x) + m.whole)", "whole"),
+    ],
+)
+def test_a_parameter_that_torch_does_not_save_may_change(source, changed):
+    program, x = Program(source), leaf(torch.randn(4, 3, 5, 5, dtype=torch.float64))
+    program.whole = nn.Parameter(torch.randn_like(x))
+    loss = torch.compile(program, backend=fuser)(x, x).square().sum()
+    expected = torch.autograd.grad(loss, x, retain_graph=True)
+    program.get_parameter(changed).detach().add_(5)
+    torch.testing.assert_close(torch.autograd.grad(loss, x), expected, rtol=0, atol=0)
 
 
 def test_eval_mode():

@@ -415,3 +415,89 @@ def test_what_is_saved_beside_the_input(activation, added, share, backend):
     options = {"activation": activation, "residual": torch.randn_like(x) if added else None}
     saved = saved_bytes(lambda: fastreg.batch_norm(x, None, None, training=True, **options), [x])
     assert saved == share * x.nbytes + 3 * 4 * 4
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("activation", ACTIVATIONS[:2] + ACTIVATIONS[5:6], ids=lambda a: str(a[0]))
+@pytest.mark.parametrize("through_data", [False, True])
+def test_the_bias_may_change_before_backward(through_data, activation, training, create_graph):
+    x, grad = torch.randn(2, 8, 3, 5).double()
+    results = []
+    for fused in True, False:
+        torch.manual_seed(1)
+        norm = torch.nn.BatchNorm1d(3).double().train(training)
+        inputs = [leaf(x), torch.nn.init.normal_(norm.weight), torch.nn.init.normal_(norm.bias)]
+        block = (fastreg.nn.NormAct if fused else torch.nn.Sequential)(norm, activation[1])
+        y = block(inputs[0])
+        (norm.bias.data if through_data else norm.bias.detach()).add_(5)
+        found = torch.autograd.grad(y, inputs, grad, create_graph=create_graph)
+        if create_graph:
+            size = sum(g.square().sum() for g in found)
+            found += torch.autograd.grad(size, inputs, materialize_grads=True)
+        results.append(found)
+    torch.testing.assert_close(*results)
+
+
+def test_a_changed_weight_does_not_move_the_gate():
+    x, grad = leaf(torch.randn(16, 3)), torch.randn(16, 3)
+    block = fastreg.nn.NormAct(torch.nn.BatchNorm1d(3), "relu")
+    y = block(x)
+    block.norm.weight.data.neg_()
+    y.backward(grad, retain_graph=True)
+    assert_close(block.norm.bias.grad, (grad.double() * (y > 0)).sum(0), 16)
+    block.norm.weight.detach().neg_()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.backward(grad)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("activation", ["relu", "relu6"])
+@pytest.mark.parametrize("path_p", [0, 0.3])
+def test_a_closed_gate_stops_a_non_finite_gradient(path_p, activation, create_graph):
+    x, bias = leaf(torch.randn(8, 3, 40)), leaf(torch.tensor([0.0, -100.0, 0.0]))
+    options = {"activation": activation, "dropout": 0.25, "drop_path": path_p}
+    y = fastreg.batch_norm(x, None, None, None, bias, True, **options)
+    grad = torch.ones_like(y).index_fill(1, torch.tensor(1), math.inf)
+    grad_x, grad_bias = torch.autograd.grad(y, [x, bias], grad, create_graph=create_graph)
+    assert grad_x.isfinite().all()
+    assert grad_bias[1] == 0
+
+
+@all_dtypes
+@all_layouts
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+def test_a_channel_skips_a_batch_that_is_not_finite(value, shape, form, dtype):
+    x, others = in_form(torch.randn(shape).to(dtype), form), torch.arange(8) != 3
+    for state_type in dtype, torch.promote_types(dtype, torch.float32):
+        clean, spoiled = (fastreg.nn.SyncBatchNorm(8).to(state_type) for _ in range(2))
+        clean(x)
+        bad = x.clone()
+        bad[1, 3].view(-1)[0] = value
+        assert not spoiled(bad)[:, 3].isfinite().any()
+        assert spoiled.num_batches_tracked == 1
+        for name, start in ("running_mean", 0), ("running_var", 1):
+            assert getattr(spoiled, name)[3] == start
+            assert torch.equal(getattr(spoiled, name)[others], getattr(clean, name)[others])
+
+
+def test_a_variance_too_large_for_its_dtype_keeps_the_mean_too():
+    norm = fastreg.nn.BatchNorm1d(2).half()
+    norm(torch.tensor([[0, 0], [4000, 20]]).half())
+    assert norm.running_mean.tolist() == [0, 1]
+    assert norm.running_var.tolist() == pytest.approx([1, 20.9], rel=1e-3)
+
+
+def test_a_cumulative_average_counts_a_skipped_batch_as_the_average_so_far():
+    norm = fastreg.nn.BatchNorm1d(1, momentum=None)
+    for mean in 3, math.inf, 6:
+        norm(torch.tensor([[mean - 1.0], [mean + 1.0]]))
+    assert norm.running_mean.item() == pytest.approx(4)
+
+
+def test_a_channel_skips_a_batch_under_torch_func():
+    x, running = torch.randn(8, 2), [torch.full((2,), 3.0), torch.full((2,), 5.0)]
+    x[0, 0] = math.inf
+    torch.func.grad(lambda x: fastreg.batch_norm(x, *running, training=True).sum())(x)
+    expected = [[3, 2.7 + x[:, 1].mean() / 10], [5, 4.5 + x[:, 1].var() / 10]]
+    torch.testing.assert_close(torch.stack(running), torch.tensor(expected))

@@ -1,4 +1,3 @@
-import contextlib
 import copy
 
 import pytest
@@ -7,7 +6,6 @@ from support import in_form, leaf
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import fastreg
 
@@ -59,10 +57,26 @@ def test_one_graph_for_all_shapes_equals_eager(compiler, form, training):
             x = leaf(in_form(torch.randn(shape), form))
             with torch.compiler.set_stance(stance):
                 found = run(compiled, x)
-            # On a GPU eager mode draws its keys as a graph does only when something watches it.
-            with FlopCounterMode(display=False) if x.is_cuda else contextlib.nullcontext():
-                torch.testing.assert_close(found, run(eager, x))
+            torch.testing.assert_close(found, run(eager, x))
     assert "fastreg.batch_norm" in counter.graphs[-1].code
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "fastreg"])
+def test_a_module_with_a_cast_counter_and_a_transposed_input(compiler):
+    ours, stock = (space.BatchNorm1d(3).type(torch.float32) for space in (fastreg.nn, nn))
+    compiled = torch.compile(lambda x: ours(x).relu().view(4, -1), backend=compiler, fullgraph=True)
+    x = torch.randn(4, 7, 3).transpose(1, 2)
+    torch.testing.assert_close(compiled(x), stock(x).relu().reshape(4, -1))
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "fastreg"])
+def test_the_bias_may_change_before_backward(compiler):
+    block, x = fastreg.nn.NormAct(nn.BatchNorm1d(3), "relu"), leaf(torch.randn(8, 3))
+    (expected,) = torch.autograd.grad(block(x).square().sum(), x)
+    y = torch.compile(block, backend=compiler)(x)
+    block.norm.bias.detach().add_(5)
+    torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x)[0], expected)
 
 
 def test_two_calls_on_one_input_are_unrelated():

@@ -24,6 +24,7 @@ from support import (
 from torch import distributed, nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import fastreg
 from fastreg._compile import backend as fuser
@@ -181,6 +182,20 @@ def check_a_missing_gradient(rank):
 
 def test_a_rank_with_no_gradient_still_takes_part(on_both):
     on_both(check_a_missing_gradient)
+
+
+def check_statistics_that_stay(rank):
+    norm, x = SyncBatchNorm(2), torch.full((1, 2), 9.0 + 2 * rank)
+    x[0, 1] *= torch.inf if rank else 1
+    checkpoint(norm, leaf(x), use_reentrant=False).sum().backward()
+    torch.testing.assert_close(norm.running_mean, torch.tensor([1.0, 0.0]))
+    torch.testing.assert_close(norm.running_var, torch.tensor([1.1, 1.0]))
+    assert norm.num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("name", [backends.CPU[0], "reference"])
+def test_neither_a_recomputation_nor_one_ranks_inf_moves_the_statistics(on_both, name):
+    on_both(check_statistics_that_stay, backend=name)
 
 
 def check_corners(rank):

@@ -128,6 +128,8 @@ def test_bad_probability(op, p):
     ],
 )
 def test_bad_arguments(x, options, error, message):
+    device = torch.get_default_device()  # the parameters were made before the back end chose it
+    x, options = _pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), (x, options))
     with unchanged(), pytest.raises(error, match=message):
         fastreg.dropout(x, 0.5, **options)
 
@@ -391,3 +393,37 @@ def test_drop_path_with_several_samples_in_a_vector(shape, form):
     for layout in "contiguous", "reversed":
         grad = in_form(torch.randn(shape), layout)
         assert torch.equal(torch.autograd.grad(y, x, grad, retain_graph=True)[0], grad * y)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("activation", ["relu", "relu6"])
+@pytest.mark.parametrize("biased", [False, True])
+@all_dtypes
+def test_a_closed_gate_stops_a_non_finite_gradient(dtype, biased, activation, create_graph):
+    x = torch.rand(4, 3, 50).to(dtype) + 1
+    x[:, 1] *= -1
+    inputs = [leaf(x), leaf(torch.zeros(50, dtype=dtype))][: 1 + biased]
+    y = fastreg.dropout(inputs[0], bias=inputs[1] if biased else None, activation=activation)
+    (grad,) = torch.autograd.grad(y.var(2).sqrt().sum(), y)
+    grad[:, 1] = math.inf
+    found = torch.autograd.grad(y, inputs, grad, create_graph=create_graph)
+    assert all(t.isfinite().all() for t in found)
+    assert torch.equal(found[0], (2 * grad).where(y > 0, 0))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_dropping_alone_does_not_hide_a_non_finite_gradient(create_graph):
+    x = leaf(torch.ones(100))
+    grad = torch.full_like(x, math.inf)
+    (found,) = torch.autograd.grad(fastreg.dropout(x), x, grad, create_graph=create_graph)
+    assert not found.isfinite().any()
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize("form", ["contiguous", "gapped"])
+def test_the_bias_may_change_before_backward(form, through_data):
+    x, bias = leaf(torch.randn(6, 5).double()), leaf(in_form(torch.randn(5).double(), form))
+    y = fastreg.dropout(x, 0, bias=bias, activation="gelu")
+    expected, grad = torch.nn.functional.gelu(x + bias), torch.randn_like(x)
+    (bias.data if through_data else bias.detach()).add_(5)
+    torch.testing.assert_close(gradients(y, [x, bias], grad), gradients(expected, [x, bias], grad))

@@ -29,7 +29,9 @@ class Model(nn.Module):
 
 
 @pytest.fixture
-def x():
+def x(request):
+    if "backend" in request.fixturenames:  # it sets the default device, so it has to come first
+        request.getfixturevalue("backend")
     return torch.randn(5, 3, 4, 4) + 1
 
 
@@ -102,6 +104,7 @@ def test_update_bn(model, x, backend):
 
 
 def test_conv_bn_folding(model, x, backend):
+    model, x = model.double(), x.double()  # a GPU's float32 convolution rounds its weights
     block = NormAct(model.norm, "silu")
     expected = block(model.conv(x))
     folded, block.norm = fuse_conv_bn_eval(model.conv, block.norm), nn.Identity()

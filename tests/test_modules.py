@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from support import unchanged
+from support import FORMS, in_form, unchanged
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
@@ -154,3 +154,85 @@ def test_norm_act_refuses_bad_children():
     block.dropout.p = 3
     with unchanged(*block.buffers()), pytest.raises(ValueError, match="got 3"):
         block(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_module_whose_counter_has_been_cast(momentum, dtype):
+    ours, stock = (
+        space.BatchNorm2d(3, momentum=momentum).type(dtype) for space in (fastreg.nn, nn)
+    )
+    for training in True, True, False:
+        x = torch.randn(4, 3, 2, 2, dtype=dtype)
+        torch.testing.assert_close(ours.train(training)(x), stock.train(training)(x))
+        torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+VIEWS = [
+    *(lambda x, form=form: in_form(x, form) for form in FORMS),
+    lambda x: in_form(x, "channels_last")[:, :2],
+    lambda x: in_form(x, "channels_last")[::2],
+    lambda x: in_form(x, "channels_last")[:, :1],
+    lambda x: in_form(x, "channels_last").transpose(-1, -2),
+    lambda x: x[:, :1].expand(x.shape),
+]
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("shape", [(4, 3), (4, 3, 7), (4, 3, 5, 2), (4, 3, 1, 1), (4, 3, 2, 5, 2)])
+def test_batch_norm_modules_give_the_layout_of_torch_on_a_cpu(shape, training):
+    def steps(t):  # a dimension of one has no stride to speak of
+        return [stride for size, stride in zip(t.shape, t.stride(), strict=True) if size > 1]
+
+    for view in VIEWS:
+        x = view(torch.randn(shape))
+        on_cpu = torch.empty_strided(x.shape, x.stride(), device="cpu")
+        name = f"BatchNorm{max(x.dim() - 2, 1)}d"
+        expected = getattr(nn, name)(x.size(1), device="cpu").train(training)(on_cpu)
+        for kind in getattr(fastreg.nn, name), fastreg.nn.SyncBatchNorm:
+            y = kind(x.size(1)).train(training)(x)
+            assert steps(y) == steps(expected)
+            torch.testing.assert_close(y, kind(x.size(1)).train(training)(x.contiguous()))
+
+
+def test_norm_act_and_the_function_keep_the_inputs_layout():
+    x = torch.randn(4, 7, 3).transpose(1, 2)
+    assert fastreg.nn.BatchNorm1d(3)(x).view(4, -1).shape == (4, 21)
+    assert NormAct(fastreg.nn.BatchNorm1d(3), "relu")(x).stride() == x.stride()
+    assert fastreg.batch_norm(x, None, None, training=True).stride() == x.stride()
+
+
+def test_a_module_under_vmap_takes_channels_last():
+    norm, xs = fastreg.nn.BatchNorm2d(3).eval(), torch.randn(2, 4, 5, 5, 3).movedim(-1, 2)
+    torch.testing.assert_close(torch.vmap(norm)(xs), torch.stack([norm(x) for x in xs]))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+def test_dropout_of_a_nested_tensor(layout):
+    x = torch.nested.nested_tensor([torch.ones(n, 20) for n in (9, 5)], layout=layout)
+    y = fastreg.nn.Dropout(0.75)(x.requires_grad_())
+    (grad,) = torch.autograd.grad(y, x, x.detach())
+    for piece, grad_piece in zip(y.unbind(), grad.unbind(), strict=True):
+        assert piece.unique().tolist() == [0, 4]
+        assert torch.equal(piece, grad_piece)
+    if layout is torch.strided:
+        with pytest.raises(TypeError, match="nested tensors with the strided layout"):
+            fastreg.dropout(x, activation="relu")
+
+
+def test_dropout_takes_any_tensor_that_torch_draws_nothing_for():
+    ones = torch.ones(3, 2, dtype=torch.int64)
+    for x, p in (ones, 1), (ones[:0], 0.5):
+        torch.testing.assert_close(fastreg.nn.Dropout(p)(x), nn.Dropout(p)(x))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_batch_norm_of_an_mkldnn_tensor(momentum):
+    ours, stock = (s.BatchNorm2d(3, momentum=momentum, device="cpu") for s in (fastreg.nn, nn))
+    for training in True, True, False:
+        x = torch.randn(4, 3, 2, 2, device="cpu").to_mkldnn()
+        results = [norm.train(training)(x).to_dense() for norm in (ours, stock)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(ours.state_dict(), stock.state_dict())

@@ -113,7 +113,8 @@ FASTREG_INLINE double largest_finite(DType dtype) {
 }
 
 // Whether a running statistic would be finite in its dtype. One that is not never recovers.
-FASTREG_INLINE bool is_storable(double value, double largest) {
+template <class S>
+FASTREG_INLINE bool is_storable(S value, S largest) {
   return std::fabs(value) <= largest;
 }
 

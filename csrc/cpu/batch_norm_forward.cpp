@@ -32,14 +32,14 @@ void update_running_as(const BatchNormForward& a, const Group& group, const Scra
   const Scratch<R> running(2, group.channels);
   R *const mean = running[0], *const variance = running[1];
   const double *const batch_mean = batch[0], *const batch_variance = batch[1];
-  const double largest_mean = largest_finite(a.running_mean.dtype);
-  const double largest_variance = largest_finite(a.running_var.dtype);
+  const R largest_mean = largest_finite(a.running_mean.dtype);
+  const R largest_variance = largest_finite(a.running_var.dtype);
   read(a.running_mean, group.first, group.channels, mean);
   read(a.running_var, group.first, group.channels, variance);
   for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
-    const double old_mean = mean[c], old_variance = variance[c];
-    const double new_mean = moving_average(old_mean, batch_mean[c], momentum);
-    const double new_variance = moving_average(old_variance, batch_variance[c], momentum);
+    const R old_mean = mean[c], old_variance = variance[c];
+    const R new_mean = moving_average(old_mean, batch_mean[c], momentum);
+    const R new_variance = moving_average(old_variance, batch_variance[c], momentum);
     const bool mean_fits = is_storable(new_mean, largest_mean);
     const bool variance_fits = is_storable(new_variance, largest_variance);
     mean[c] = mean_fits & variance_fits ? new_mean : old_mean;

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from fastreg._compile.rewrite import rewrite
+from fastreg._compile.rewrite import duplicate, rewrite
+from fastreg._recompute import may_have_uncompiled_twin
 
 
 def backend(
@@ -27,9 +29,25 @@ def backend(
             f"fastreg's back end has no option {next(iter(options))!r}. "
             "Inductor's options need 'inductor': True beside them"
         )
-    rewrite(graph, traceable=inductor)
-    if not inductor:
-        return graph.forward
+    repeatable = duplicate(graph)
+    draws = rewrite(graph, traceable=inductor)
+    _LazyGraphModule.force_recompile(graph)  # until then its `forward` is a slow stand-in
+    fused = _compile(graph, example_inputs, mode, options) if inductor else graph.forward
+    if not draws:
+        return fused
+    # A fused op draws another mask than torch's does. Dynamo has no guard for who calls a graph,
+    # so each call chooses.
+    rewrite(repeatable, traceable=False, keeps_draws=True)
+
+    def run(*inputs: Any) -> Any:
+        return repeatable.forward(*inputs) if may_have_uncompiled_twin() else fused(*inputs)
+
+    return run
+
+
+def _compile(
+    graph: GraphModule, example_inputs: Sequence[Any], mode: str | None, options: dict[str, Any]
+) -> Callable[..., Any]:
     from torch import _inductor
 
     if mode is not None:

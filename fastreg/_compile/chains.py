@@ -40,6 +40,10 @@ class Chain:
                 layout = step.layout
         return layout
 
+    @property
+    def draws(self) -> bool:
+        return "dropout" in self.stages or "drop_path" in self.stages
+
     def is_in_order(self) -> bool:
         return self.stages == tuple(stage for stage in STAGES[self.op] if stage in self.stages)
 
@@ -57,10 +61,14 @@ class Chain:
 
 
 class Planner:
-    """Finds a graph's `chains`, and `reasons`: why each of some nodes was not fused."""
+    """Finds a graph's `chains`, and `reasons`: why each of some nodes was not fused.
 
-    def __init__(self, graph: Graph) -> None:
+    With `keeps_draws`, the graph with its chains draws what the uncompiled code draws.
+    """
+
+    def __init__(self, graph: Graph, keeps_draws: bool = False) -> None:
         thread_in_place_calls(graph)
+        self._keeps_draws = keeps_draws
         self.chains: list[Chain] = []
         self.reasons: dict[Node, str] = {}
         self.steps = [step for node in graph.nodes for step in steps_ending_at(node)]
@@ -105,6 +113,9 @@ class Planner:
         """Why the last step cannot join the others."""
         if self._spoiler:
             return f"the graph calls {full_name(self._spoiler)}"
+        is_own_call = [name_of(step.node) for step in chain.steps] == [f"fastreg.{chain.op}"]
+        if self._keeps_draws and chain.draws and not is_own_call:
+            return "another pass may have to draw the same without being compiled"
         return self._tensors(chain) or self._sharing(chain) or self._moving(chain) or _trial(chain)
 
     def _tensors(self, chain: Chain) -> str | None:
@@ -137,11 +148,11 @@ class Planner:
                 return "it writes in place to a view with gaps"
         # The backward pass recomputes a smooth activation's input from more than torch keeps.
         arguments = chain.arguments(None)
-        # A chain that draws must be the same without grad mode, as in a reentrant checkpoint.
-        draws = arguments["p"] > 0 or arguments["path_p"] > 0
-        keeps = draws or torch.is_grad_enabled() or example(step.node).requires_grad
+        # A chain that draws must be the same without grad mode: a program may run it both ways
+        # from one generator state, as gradient caching does.
+        keeps = chain.draws or torch.is_grad_enabled() or example(step.node).requires_grad
         if keeps and arguments["activation"] not in ("none", "relu", "relu6"):
-            kept = [arguments["residual"]] if chain.op == "batch_norm" else [arguments["bias"]]
+            kept = [arguments["residual"]] if chain.op == "batch_norm" else []
             kept += [arguments["x"]] if "bias" in chain.stages else []
             if not all(node is None or effects.stays(node, step.node) for node in kept):
                 return "an input that the backward pass would need may be overwritten"

@@ -43,7 +43,9 @@ def is_counter(node: Node) -> bool:
     if (node.op, node.target, node.args[1:], node.kwargs) != ("call_method", "add_", (1,), {}):
         return False
     value = example(node)
-    return isinstance(value, Tensor) and value.dim() == 0 and value.dtype == torch.int64
+    if not isinstance(value, Tensor) or value.dim() > 0 or value.requires_grad:
+        return False
+    return value.dtype == torch.int64 or value.is_floating_point()  # as Module.type() leaves it
 
 
 class Effects:
@@ -117,7 +119,7 @@ class Effects:
     def stays(self, value: Node, after: Node) -> bool:
         """Whether `value` can be saved for the backward pass: nothing writes to it from here on."""
         memory = self.memory(value)
-        if memory & self._inputs and not isinstance(example(value), torch.nn.Parameter):
+        if memory & self._inputs:
             return False
         for holder in (node for storage in memory for node in self._holders[storage]):
             for user in holder.users:

@@ -1,5 +1,6 @@
 """Replacing each chain of a graph by one call."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,13 +16,18 @@ from fastreg._compile.steps import passed_on
 _FUNCTIONS = {"batch_norm": _batch_norm.fused, "dropout": _dropout.fused}
 
 
-def rewrite(module: GraphModule, traceable: bool) -> None:
-    """If `traceable`, the graph calls registered ops only, for a compiler that traces it again."""
+def rewrite(module: GraphModule, traceable: bool, keeps_draws: bool = False) -> bool:
+    """Returns whether a fused op draws. For `keeps_draws`, see `Planner`.
+
+    If `traceable`, the graph calls registered ops only, for a compiler that traces it again.
+    """
+    draws = False
     for node, body in checkpoints(module):
-        rewrite(body, traceable)
+        draws |= rewrite(body, traceable, keeps_draws)
         if not traceable:
             _really_checkpoint(node, body)
-    for chain in Planner(module.graph).chains:
+    for chain in Planner(module.graph, keeps_draws).chains:
+        draws |= chain.draws
         _replace(chain, traceable)
     # Only now: the fake values after such a call do not show that they share its input's memory.
     for node in module.graph.nodes:
@@ -30,6 +36,16 @@ def rewrite(module: GraphModule, traceable: bool) -> None:
             module.graph.erase_node(node)
     module.graph.lint()
     module.recompile()
+    return draws
+
+
+def duplicate(module: GraphModule) -> GraphModule:
+    """A module that can be rewritten by itself. It shares the tensors and the fake values."""
+    twin = GraphModule(module, copy.deepcopy(module.graph))
+    twin.meta.update(module.meta)
+    for node, body in checkpoints(module):
+        setattr(twin, node.args[0].target, duplicate(body))  # type: ignore[union-attr, arg-type]
+    return twin
 
 
 def checkpoints(module: GraphModule) -> Iterator[tuple[Node, GraphModule]]:

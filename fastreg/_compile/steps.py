@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fastreg._arguments import dense_order
+from fastreg._batch_norm import torch_order
 from fastreg._compile.calls import bind, example, is_in_place, name_of
 from fastreg._compile.effects import is_counter, is_plain
 
@@ -25,17 +25,6 @@ class Step(NamedTuple):
     helpers: tuple[Node, ...] = ()  # other nodes that only it needs
     target: Node | None = None  # what it writes to, if it is in place
     layout: Layout | None = None  # if not its input's
-
-
-def norm_order(x: Tensor) -> Sequence[int]:
-    """The layout of torch's BatchNorm, on which a later `view` may rely."""
-    rank = x.dim()
-    if x.is_contiguous() or rank not in (4, 5):
-        return tuple(range(rank))
-    last = torch.channels_last if rank == 4 else torch.channels_last_3d
-    if x.is_contiguous(memory_format=last) or suggest_memory_format(x) == last:
-        return (0, *range(2, rank), 1)
-    return tuple(range(rank))
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
@@ -67,7 +56,7 @@ def _batch_norm(node: Node) -> Iterator[Step]:
     arguments.pop("cudnn_enabled", None)
     if arguments["training"] and is_counter(node.prev) and not node.prev.users:
         arguments["batches"], helpers = node.prev.args[0], (node.prev,)
-    yield Step(("batch_norm",), x, node, arguments, helpers, layout=(norm_order, x))
+    yield Step(("batch_norm",), x, node, arguments, helpers, layout=(torch_order, x))
 
 
 def _activation(node: Node) -> Iterator[Step]:
@@ -184,8 +173,11 @@ def _own_op(node: Node) -> Iterator[Step]:
     }
     stages = tuple(stage for stage in STAGES["batch_norm" if norm else "dropout"] if present[stage])
     arguments = {name: found[name] for stage in stages for name in ARGUMENTS[stage]}
+    x = found["x"]
+    # A BatchNorm module asks for torch's layout, and everything else for its input's.
+    from_module = norm and tuple(found["dim_order"]) != dense_order(example(x))
     if stages:
-        yield Step(stages, found["x"], node, arguments)
+        yield Step(stages, x, node, arguments, layout=(torch_order, x) if from_module else None)
 
 
 # What each op computes, in order.

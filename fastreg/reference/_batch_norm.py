@@ -1,9 +1,13 @@
 """BatchNorm in plain PyTorch."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Generator, Tensor
+from torch.nn import functional
 
 from fastreg._arguments import ActivationLike, batch_norm_options, is_exporting
+from fastreg._recompute import check_repeatable, in_backward
 from fastreg.reference._epilogue import (
     activate,
     along,
@@ -52,7 +56,7 @@ def fused(
     training: bool,
     momentum: float | None,
     eps: float,
-    _dim_order: object,
+    dim_order: Sequence[int] | None,
     activation: str,
     slope: float,
     p: float,
@@ -65,23 +69,39 @@ def fused(
     """See `fastreg._batch_norm.fused`."""
     check_input("batch_norm", x, residual)
     _check(x, running_mean, running_var, weight, bias, training, bool(group), eps)
+    compiling = torch.compiler.is_compiling()
+    if generator is not None and p + path_p > 0 and not compiling:
+        check_repeatable(generator)  # before the statistics move
+    if training and not compiling and in_backward():  # the batch was counted in its first pass
+        running_mean = running_var = batches = None
+    if training and batches is not None:
+        batches.add_(1)
     dtype = result_type(x, residual)
-    wide = widen(x.to(dtype))
-    if training:
-        centred, moments = batch_moments(wide, group)
-        if batches is not None:
-            batches.add_(1)
+    if x.layout is torch._mkldnn and not group:  # type: ignore[attr-defined]
+        # Hardly any op takes this layout, but torch's BatchNorm does.
+        share = float(_share(batches, momentum, torch.float64))
+        y = functional.batch_norm(x, running_mean, running_var, weight, bias, training, share, eps)
+    elif training:
+        centred, moments = batch_moments(widen(x.to(dtype)), group)
         if running_mean is not None and running_var is not None and (group or x.numel() > 0):
             _update(x, running_mean, running_var, batches, moments, momentum)
         y = affine(centred, torch.rsqrt(moments.variance + eps), weight, bias)
     else:
         assert running_mean is not None
         assert running_var is not None
-        y = _evaluate(wide, running_mean, running_var, weight, bias, eps)
+        y = _evaluate(widen(x.to(dtype)), running_mean, running_var, weight, bias, eps)
     y = drop_samples(y, path_p, scale_by_keep, generator)
     if residual is not None:
         y = y + residual
-    return drop_elements(activate(y, (activation, slope)), x, p, generator).to(dtype)
+    y = drop_elements(activate(y, (activation, slope)), x, p, generator).to(dtype)
+    return y if dim_order is None else _arrange(y, dim_order)
+
+
+def _arrange(y: Tensor, dim_order: Sequence[int]) -> Tensor:
+    dims = range(len(dim_order))
+    if tuple(dim_order) == tuple(dims):
+        return y.contiguous()
+    return y.permute(*dim_order).contiguous().permute([dim_order.index(dim) for dim in dims])
 
 
 def _evaluate(
@@ -105,6 +125,13 @@ def affine(centred: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor 
     return y if bias is None else y + along(bias, 1, centred)
 
 
+def _share(batches: Tensor | None, momentum: float | None, dtype: torch.dtype) -> float | Tensor:
+    """How much the batch that has just been counted weighs in the running statistics."""
+    if momentum is None and batches is not None:
+        return 1 / batches.to(dtype)
+    return momentum or 0.0
+
+
 def _update(
     x: Tensor,
     running_mean: Tensor,
@@ -113,17 +140,33 @@ def _update(
     moments: Moments,
     momentum: float | None,
 ) -> None:
+    """A channel skips the batch unless both of its new statistics are finite in their dtypes."""
+    count, mean, variance = moments
+    share = _share(batches, momentum, mean.dtype)
+    unbiased = variance.detach() * (count / (count - 1))
+    new_mean = (1 - share) * widen(running_mean) + share * mean.detach()
+    new_variance = (1 - share) * widen(running_var) + share * unbiased
+    moves = _is_storable(new_mean, running_mean) & _is_storable(new_variance, running_var)
+    if isinstance(count, Tensor):
+        moves = moves & (count > 1)
     if momentum is not None and torch._C._are_functorch_transforms_active():
         # torch.func lets torch's own op write to captured statistics, and nothing else.
-        torch.batch_norm(
-            x.detach(), None, None, running_mean, running_var, True, momentum, 1, False
-        )
-        return
-    count, mean, variance = moments
-    share = (momentum or 0.0) if momentum is not None or batches is None else 1 / batches.to(mean)
-    for running, batch in (running_mean, mean), (running_var, variance * (count / (count - 1))):
-        moved = (1 - share) * widen(running) + share * batch.detach()
-        running.copy_(moved.where(count > 1, running) if isinstance(count, Tensor) else moved)
+        batch = x.detach().where(along(moves, 1, x), _batch_with(running_mean, running_var, x))
+        torch.batch_norm(batch, None, None, running_mean, running_var, True, momentum, 1, False)
+    else:
+        running_mean.copy_(new_mean.where(moves, running_mean))
+        running_var.copy_(new_variance.where(moves, running_var))
+
+
+def _is_storable(values: Tensor, running: Tensor) -> Tensor:
+    return values.abs() <= min(torch.finfo(running.dtype).max, torch.finfo(values.dtype).max)
+
+
+def _batch_with(mean: Tensor, variance: Tensor, x: Tensor) -> Tensor:
+    """A batch like x with these statistics, which therefore leaves them where they are."""
+    shape = (x.size(0), 1, *x.shape[2:])
+    ramp = torch.linspace(-1, 1, x.numel() // x.size(1), device=x.device).view(shape)
+    return (along(mean, 1, x) + along(variance.sqrt(), 1, x) * ramp / ramp.std()).to(x.dtype)
 
 
 def _check(

@@ -31,12 +31,25 @@ def dropout(
 ) -> Tensor:
     """See `fastreg.dropout`."""
     p, parsed = dropout_options(x, p, training, inplace, activation)
-    if p == 0 and bias is None and residual is None and parsed[0] == "none":
+    alone = bias is None and residual is None and parsed[0] == "none"
+    if alone and p == 0:
         return x
+    if alone and generator is None and _is_for_torch(x, p):
+        return torch.nn.functional.dropout(x, p, True, inplace)
     check_input("dropout", x, residual)
     check_along("dropout", "bias", bias, -1, x)
     y = fused(x, bias, residual, None, *parsed, p, 0.0, True, generator)
     return x.copy_(y) if inplace else y
+
+
+def _is_for_torch(x: Tensor, p: float) -> bool:
+    """Whether torch's dropout takes `x`, and the ops of `fused` may not."""
+    if not isinstance(x, Tensor) or x.layout is not torch.strided:
+        return False
+    if x.is_nested:
+        return True
+    is_ordinary = type(x) is Tensor and x.is_floating_point()
+    return not is_ordinary and (p == 1 or x.numel() == 0)  # torch draws nothing then
 
 
 def dropout_with_mask(

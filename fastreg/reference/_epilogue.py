@@ -5,6 +5,7 @@ from torch import Generator, Tensor
 from torch.nn import functional
 
 from fastreg._arguments import Activation
+from fastreg._recompute import check_repeatable
 
 
 def widen(x: Tensor) -> Tensor:
@@ -32,6 +33,8 @@ def draw_elements(x: Tensor, p: float, generator: Generator | None) -> Tensor:
     # Only the overload without a generator is supported by exporters and tensor subclasses.
     if generator is None:
         return torch.rand_like(x, dtype=torch.float32) >= p
+    if not torch.compiler.is_compiling():
+        check_repeatable(generator)
     return torch.rand_like(x, dtype=torch.float32, generator=generator) >= p
 
 
@@ -55,6 +58,11 @@ def drop_samples(x: Tensor, p: float, scale: bool, generator: Generator | None) 
 def check_input(op: str, x: Tensor, residual: Tensor | None = None) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"fastreg.{op}: input must be a tensor, got {type(x).__name__}")
+    if x.is_nested and x.layout is torch.strided:
+        raise TypeError(
+            f"fastreg.{op}: of nested tensors with the strided layout, only a dropout with no "
+            "keyword arguments is supported. Use layout=torch.jagged"
+        )
     if not (x.is_floating_point() or x.is_complex()):
         raise TypeError(f"fastreg.{op}: input must have a floating-point dtype, got {x.dtype}")
     if residual is not None and (
