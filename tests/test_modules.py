@@ -223,7 +223,7 @@ def test_dropout_of_a_nested_tensor(layout):
 
 def test_dropout_takes_any_tensor_that_torch_draws_nothing_for():
     ones = torch.ones(3, 2, dtype=torch.int64)
-    for x, p in (ones, 1), (ones[:0], 0.5):
+    for x, p in (ones, 1), (ones[:0], 0.5), (ones.float().to_sparse(), 1):
         torch.testing.assert_close(fastreg.nn.Dropout(p)(x), nn.Dropout(p)(x))
 
 

@@ -207,13 +207,44 @@ def test_a_batch_is_counted_once(backend, momentum, reentrant):
 
 
 @both_checkpoints
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("kind", [nn.BatchNorm1d, fastreg.nn.BatchNorm1d], ids=["torch", "ours"])
-def test_a_fused_batch_is_counted_once(one_backend, kind, reentrant):
+def test_a_fused_batch_is_counted_once(one_backend, kind, dynamic, reentrant):
     norm = kind(1)
-    assert_counted_once(fused(norm), norm, reentrant)
+    assert_counted_once(fused(norm, dynamic=dynamic), norm, reentrant)
     inside = kind(1)
-    model = fused(lambda x: checkpoint(inside, x, use_reentrant=reentrant))
+    model = fused(lambda x: checkpoint(inside, x, use_reentrant=reentrant), dynamic=dynamic)
     assert_counted_once(model, inside, None)
+
+
+@both_checkpoints
+def test_a_batch_that_is_counted_before_a_graph_break_keeps_its_share(one_backend, reentrant):
+    norm = nn.BatchNorm1d(1)
+
+    @fused
+    def cumulative(x):  # as timm's norms do with momentum=None
+        norm.num_batches_tracked.add_(1)
+        share = 1.0 / float(norm.num_batches_tracked)
+        return F.batch_norm(x, norm.running_mean, norm.running_var, None, None, True, share)
+
+    for mean in 10.0, 20.0, 60.0:
+        x = leaf(torch.tensor([[mean - 1], [mean + 1]]))
+        checkpoint(cumulative, x, use_reentrant=reentrant).sum().backward()
+    assert norm.running_mean.item() == pytest.approx(30)
+
+
+@both_checkpoints
+def test_a_captured_checkpoint_may_count_outside_a_fused_op(reentrant):
+    count, x = torch.tensor(0), leaf(torch.randn(4))
+
+    def counting(x):
+        count.add_(1)
+        return x.sin()
+
+    model = fused(lambda x: checkpoint(counting, x, use_reentrant=reentrant), fullgraph=True)
+    model(x).sum().backward()
+    torch.testing.assert_close(x.grad, x.cos())
+    assert count == 2
 
 
 def test_a_batch_is_counted_once_by_a_graph_that_was_traced_in_the_backward_pass(one_backend):

@@ -67,6 +67,12 @@ def bind(node: Node, names: str, **defaults: Any) -> dict[str, Any] | None:
     return arguments
 
 
+def follows_graph_break(node: Node) -> bool:
+    """Whether the function that made the call began in another graph."""
+    functions = re.findall(r", line \d+, in (\w+)", node.meta.get("stack_trace") or "")
+    return bool(functions) and functions[-1].startswith("torch_dynamo_resume_in")
+
+
 def place_of(node: Node) -> str:
     """The module that made the call, or else the line."""
     for path, _ in reversed(node.meta.get("nn_module_stack", {}).values()):

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from fastreg import _backend
 from fastreg._arguments import dense_order, is_expanded
-from fastreg._compile.calls import example, full_name, name_of
+from fastreg._compile.calls import example, follows_graph_break, full_name, name_of
 from fastreg._compile.effects import Effects, between, thread_in_place_calls, users
 from fastreg._compile.steps import ARGUMENTS, STAGES, Layout, Step, same_shape, steps_ending_at
 
@@ -116,6 +116,8 @@ class Planner:
         is_own_call = [name_of(step.node) for step in chain.steps] == [f"fastreg.{chain.op}"]
         if self._keeps_draws and chain.draws and not is_own_call:
             return "another pass may have to draw the same without being compiled"
+        if _may_be_counted_elsewhere(chain.steps[-1]):
+            return "the batch may have been counted before a graph break"
         return self._tensors(chain) or self._sharing(chain) or self._moving(chain) or _trial(chain)
 
     def _tensors(self, chain: Chain) -> str | None:
@@ -174,6 +176,13 @@ class Planner:
             if obstacle:
                 return f"a call of {full_name(obstacle)} comes between"
         return None
+
+
+def _may_be_counted_elsewhere(step: Step) -> bool:
+    """As with `momentum=None`. If a recomputation counts a batch again, it must average it again."""
+    arguments = step.arguments
+    updates = arguments.get("training") and arguments["running_mean"] is not None
+    return bool(updates) and "batches" not in arguments and follows_graph_break(step.node)
 
 
 def _trial(chain: Chain) -> str | None:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from fastreg import _batch_norm, _dropout
 from fastreg._compile.calls import full_name
 from fastreg._compile.chains import Chain, Planner
+from fastreg._compile.effects import is_counter
 from fastreg._compile.steps import passed_on
 
 _FUNCTIONS = {"batch_norm": _batch_norm.fused, "dropout": _dropout.fused}
@@ -59,9 +60,18 @@ def _really_checkpoint(node: Node, body: GraphModule) -> None:
     options: dict[str, Any] = {"use_reentrant": False, **node.kwargs}
     if "_checkpoint_context_fn" in body.meta:
         options["context_fn"] = body.meta["_checkpoint_context_fn"]
+    # Dynamo makes buffers into arguments, and a checkpoint refuses an argument that has changed.
+    inputs = body.graph.find_nodes(op="placeholder")
+    counters = [index for index, one in enumerate(inputs) if any(map(is_counter, one.users))]
 
     def checkpointed(function: GraphModule, *arguments: Any) -> Any:
-        return checkpoint(function.forward, *arguments, **options)
+        hidden = {index: arguments[index] for index in counters}
+
+        def run(*given: Any) -> Any:
+            return function.forward(*(hidden.get(index, one) for index, one in enumerate(given)))
+
+        shown = (None if index in hidden else one for index, one in enumerate(arguments))
+        return checkpoint(run, *shown, **options)
 
     node.target, node.kwargs = checkpointed, {}
 

@@ -44,6 +44,14 @@ def steps_ending_at(node: Node) -> Iterator[Step]:
             yield step._replace(target=None if target in step.helpers else target)  # type: ignore[arg-type]
 
 
+def _counter_before(node: Node) -> Node | None:
+    """The node with which a BatchNorm module counted the batch just before this call."""
+    node = node.prev
+    while isinstance(example(node), torch.SymFloat):  # a dynamic graph reads `eps` in between
+        node = node.prev
+    return node if is_counter(node) and not node.users else None
+
+
 def _batch_norm(node: Node) -> Iterator[Step]:
     names = "running_mean running_var weight bias training momentum eps"
     if node.target is torch.batch_norm:
@@ -54,8 +62,8 @@ def _batch_norm(node: Node) -> Iterator[Step]:
     x = arguments.pop("input")
     helpers: tuple[Node, ...] = ()
     arguments.pop("cudnn_enabled", None)
-    if arguments["training"] and is_counter(node.prev) and not node.prev.users:
-        arguments["batches"], helpers = node.prev.args[0], (node.prev,)
+    if arguments["training"] and (counter := _counter_before(node)):
+        arguments["batches"], helpers = counter.args[0], (counter,)
     yield Step(("batch_norm",), x, node, arguments, helpers, layout=(torch_order, x))
 
 
