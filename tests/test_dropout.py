@@ -427,3 +427,14 @@ def test_the_bias_may_change_before_backward(form, through_data):
     expected, grad = torch.nn.functional.gelu(x + bias), torch.randn_like(x)
     (bias.data if through_data else bias.detach()).add_(5)
     torch.testing.assert_close(gradients(y, [x, bias], grad), gradients(expected, [x, bias], grad))
+
+
+def test_a_tensor_of_zeros_without_memory_is_read_as_zeros():
+    x = leaf(torch.ones(50))
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert zeros._is_zerotensor()
+    assert torch.equal(fastreg.dropout(x * 1, 0, inplace=True, residual=zeros), x)
+    y = fastreg.dropout(x, 0, bias=zeros, activation="leaky_relu")
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], x)
+    with pytest.raises(RuntimeError, match="immutable"):
+        fastreg.dropout(zeros, inplace=True)

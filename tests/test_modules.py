@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from support import FORMS, in_form, unchanged
+from support import FORMS, all_dtypes, gradients, in_form, leaf, unchanged
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
@@ -195,6 +195,21 @@ def test_batch_norm_modules_give_the_layout_of_torch_on_a_cpu(shape, training):
             torch.testing.assert_close(y, kind(x.size(1)).train(training)(x.contiguous()))
 
 
+@all_dtypes
+@pytest.mark.parametrize("shape", [(1, 16, 16), (3, 17, 47), (5, 131, 83)], ids=str)
+def test_a_transposed_input_gives_the_bits_of_its_copy(shape, dtype, threads, backend):
+    if backend == "reference":
+        pytest.skip("torch's own sums depend on the layout")
+    threads(3)
+    x, grad = (torch.randn(shape).to(dtype)[:, :, -80:].transpose(1, 2) for _ in range(2))
+    for training in True, False:
+        norm, results = fastreg.nn.BatchNorm1d(x.size(1)).to(dtype).train(training), []
+        for values, pulled in (leaf(x), grad), (leaf(x.contiguous()), grad.contiguous()):
+            y = norm(values)
+            results.append((y, *gradients(y, [values], pulled)))
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_norm_act_and_the_function_keep_the_inputs_layout():
     x = torch.randn(4, 7, 3).transpose(1, 2)
     assert fastreg.nn.BatchNorm1d(3)(x).view(4, -1).shape == (4, 21)
@@ -223,7 +238,7 @@ def test_dropout_of_a_nested_tensor(layout):
 
 def test_dropout_takes_any_tensor_that_torch_draws_nothing_for():
     ones = torch.ones(3, 2, dtype=torch.int64)
-    for x, p in (ones, 1), (ones[:0], 0.5), (ones.float().to_sparse(), 1):
+    for x, p in (ones, 1), (ones[:0], 0.5):
         torch.testing.assert_close(fastreg.nn.Dropout(p)(x), nn.Dropout(p)(x))
 
 

@@ -25,17 +25,13 @@ void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots
   if (!with_short_planes(inner, across)) across(inner);
 }
 
-// `R` holds the values of both running statistics exactly.
+// `batch` has a row of means and one of unbiased variances.
 template <class R>
-void update_running_as(const BatchNormForward& a, const Group& group, const Scratch<double>& batch,
-                       double momentum) {
-  const Scratch<R> running(2, group.channels);
-  R *const mean = running[0], *const variance = running[1];
+void move_averages(const BatchNormForward& a, const Group& group, const Scratch<double>& batch,
+                   double momentum, R* mean, R* variance) {
   const double *const batch_mean = batch[0], *const batch_variance = batch[1];
   const R largest_mean = largest_finite(a.running_mean.dtype);
   const R largest_variance = largest_finite(a.running_var.dtype);
-  read(a.running_mean, group.first, group.channels, mean);
-  read(a.running_var, group.first, group.channels, variance);
   for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
     const R old_mean = mean[c], old_variance = variance[c];
     const R new_mean = moving_average(old_mean, batch_mean[c], momentum);
@@ -45,18 +41,32 @@ void update_running_as(const BatchNormForward& a, const Group& group, const Scra
     mean[c] = mean_fits & variance_fits ? new_mean : old_mean;
     variance[c] = mean_fits & variance_fits ? new_variance : old_variance;
   });
-  write(a.running_mean, group.first, group.channels, mean);
-  write(a.running_var, group.first, group.channels, variance);
 }
 
-// `batch` has a row of means and one of unbiased variances.
+// `R` holds the values of both running statistics exactly.
+template <class R>
+void update_running_as(const BatchNormForward& a, const Group& group, const Scratch<double>& batch,
+                       double momentum) {
+  const Scratch<R> running(2, group.channels);
+  read(a.running_mean, group.first, group.channels, running[0]);
+  read(a.running_var, group.first, group.channels, running[1]);
+  move_averages(a, group, batch, momentum, running[0], running[1]);
+  write(a.running_mean, group.first, group.channels, running[0]);
+  write(a.running_var, group.first, group.channels, running[1]);
+}
+
 void update_running(const BatchNormForward& a, const Group& group, const Scratch<double>& batch,
                     double momentum) {
-  if (!a.running_mean) return;
-  if (a.running_mean.dtype == DType::Float64 || a.running_var.dtype == DType::Float64) {
-    return update_running_as<double>(a, group, batch, momentum);
+  const Array mean = a.running_mean, variance = a.running_var;
+  if (!mean) return;
+  if (mean.dtype == DType::Float32 && variance.dtype == DType::Float32) {
+    move_averages(a, group, batch, momentum, static_cast<float*>(mean.data) + group.first,
+                  static_cast<float*>(variance.data) + group.first);
+  } else if (mean.dtype == DType::Float64 || variance.dtype == DType::Float64) {
+    update_running_as<double>(a, group, batch, momentum);
+  } else {
+    update_running_as<float>(a, group, batch, momentum);
   }
-  update_running_as<float>(a, group, batch, momentum);
 }
 
 template <class T, class A>

@@ -165,6 +165,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   const Held dense_mean = contiguous(only_if(updates || !training, mean));
   const Held dense_variance = contiguous(only_if(updates || !training, variance));
   const Held dense_key = contiguous(key), rows = contiguous(pooled);
+  int64_t* const count = counter(batches);
   Launcher(x.device())
       .run(&Backend::batch_norm_forward,
            {inputs.describe(layout, e, training, output(statistics),
@@ -172,8 +173,8 @@ std::tuple<Tensor, Tensor, Tensor> forward(
                             {nullptr, readable<double>(*rows), ranks.expect_int()}),
             /*running_mean=*/updates ? output(*dense_mean) : input(*dense_mean),
             /*running_var=*/updates ? output(*dense_variance) : input(*dense_variance),
-            /*batches=*/counter(batches),
-            /*cumulative=*/!momentum && counter(batches), momentum.value_or(0), eps, output(y),
+            /*batches=*/count,
+            /*cumulative=*/!momentum && count, momentum.value_or(0), eps, output(y),
             /*affine=*/for_backward && with_affine ? from_row(statistics, kWeightRow) : Array{}});
   if (updates && !dense_mean->is_same(*mean)) mean->copy_(*dense_mean);
   if (updates && !dense_variance->is_same(*variance)) variance->copy_(*dense_variance);

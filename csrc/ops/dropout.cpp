@@ -117,7 +117,7 @@ const auto& backward_op() {
 
 // A copy of a vector, with no history. On a CPU, clone() would cost a fifth of a small call.
 Tensor snapshot(const Tensor& vector) {
-  if (!vector.is_cpu() || at::isTensorSubclassLike(vector) || vector.is_neg() ||
+  if (!vector.is_cpu() || at::isTensorSubclassLike(vector) || is_lazy(vector) ||
       !vector.is_contiguous() || vector.numel() == 0) {
     const at::NoGradGuard no_grad;
     return vector.clone();
@@ -207,9 +207,9 @@ Tensor dropout_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& res
   const bool history = needs_grad({x, bias, residual});
   torch::autograd::check_inplace(x, history);
   const auto in_the_way = [&](const MaybeTensor& t) {
-    return has(t) && (t->is_alias_of(x) || t->is_neg());
+    return has(t) && (t->is_alias_of(x) || is_lazy(*t));
   };
-  if (at::isTensorSubclassLike(x) || x.is_neg() || x.is_inference() || e.parsed_activation().kind ||
+  if (at::isTensorSubclassLike(x) || is_lazy(x) || x.is_inference() || e.parsed_activation().kind ||
       in_the_way(bias) || in_the_way(residual) ||
       result_type(x, bias, residual) != x.scalar_type() || !Layout(x, dim_order).holds(x)) {
     return x.copy_(std::get<0>(compute(x, bias, residual, e, generator)));

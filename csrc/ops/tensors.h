@@ -10,6 +10,7 @@
 #include <ranges>
 
 #include "ops/backends.h"
+#include "ops/transpose.h"
 
 namespace fastreg::ops {
 
@@ -17,6 +18,9 @@ using at::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 
 inline bool has(const MaybeTensor& t) { return t && t->defined(); }
+
+// Whether a tensor's memory does not hold its values until the dispatcher has resolved it.
+inline bool is_lazy(const Tensor& t) { return t.is_neg() || t._is_zerotensor(); }
 
 // Refers to a tensor that may be absent. A copy would take the GIL if Python held the only other.
 class TensorRef {
@@ -205,7 +209,13 @@ class Layout {
   Held arrange(TensorRef t, at::ScalarType type, const Tensor& spare = {}) const {
     if (!t->defined() || (t->scalar_type() == type && holds(*t))) return Held::borrowed(*t);
     const bool reuses = spare.defined() && spare.scalar_type() == type;
-    return Held::owned(std::in_place, (reuses ? spare : empty(type)).copy_(backed(*t)));
+    Tensor copy = reuses ? spare : empty(type);
+    if (t->is_cpu() && t->scalar_type() == type && type != at::kDouble && is_transposed(*t)) {
+      copy_transposed(copy, backed(*t));
+    } else {
+      copy.copy_(backed(*t));
+    }
+    return Held::owned(std::move(copy));
   }
 
   // The same, but if the kernel `reads_gaps`, `t` itself may have some.
@@ -219,6 +229,13 @@ class Layout {
   }
 
  private:
+  // Whether `t` has the two innermost dimensions the other way round, and each fills a strip.
+  bool is_transposed(const Tensor& t) const {
+    if (order_.size() < 2 || t.sizes() != x_.sizes()) return false;
+    const int64_t inner = order_.back(), outer = order_[order_.size() - 2];
+    return t.stride(outer) == 1 && std::min(t.size(inner), t.size(outer)) >= kTransposeStrip;
+  }
+
   // The gaps of `t`, if they are all that sets it apart from this layout.
   Gaps gaps(const Tensor& t) const {
     Gaps gaps;

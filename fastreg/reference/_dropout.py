@@ -44,11 +44,11 @@ def dropout(
 
 def _is_for_torch(x: Tensor, p: float) -> bool:
     """Whether torch's dropout takes `x`, and the ops of `fused` may not."""
-    if not isinstance(x, Tensor):
+    if not isinstance(x, Tensor) or x.layout is not torch.strided:
         return False
     if x.is_nested:
-        return x.layout is torch.strided
-    is_ordinary = type(x) is Tensor and x.layout is torch.strided and x.is_floating_point()
+        return True
+    is_ordinary = type(x) is Tensor and x.is_floating_point()
     return not is_ordinary and (p == 1 or x.numel() == 0)  # torch draws nothing then
 
 
