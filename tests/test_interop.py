@@ -30,8 +30,8 @@ class Model(nn.Module):
 
 @pytest.fixture
 def x(request):
-    if "backend" in request.fixturenames:  # it sets the default device, so it has to come first
-        request.getfixturevalue("backend")
+    for name in {"backend", "kernels"}.intersection(request.fixturenames):
+        request.getfixturevalue(name)  # it sets the default device, so it has to come first
     return torch.randn(5, 3, 4, 4) + 1
 
 

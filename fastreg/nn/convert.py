@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.ao.quantization.quantization_mappings import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from fastreg.nn.batch_norm import (
@@ -71,7 +70,11 @@ def _copy(model: torch.nn.Module) -> torch.nn.Module:
 
 def register_quantized_forms() -> None:
     """Have torch's quantization convert each drop-in as it converts the counterpart."""
-    quantized = DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
+    try:
+        from torch.ao.quantization import quantization_mappings
+    except ImportError:  # torch has announced its removal
+        return
+    quantized = quantization_mappings.DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
     for ours, theirs in _COUNTERPARTS.items():
         if theirs in quantized:
             quantized[ours] = quantized[theirs]
