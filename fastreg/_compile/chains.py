@@ -179,7 +179,7 @@ class Planner:
 
 
 def _may_be_counted_elsewhere(step: Step) -> bool:
-    """As with `momentum=None`. If a recomputation counts a batch again, it must average it again."""
+    """As with `momentum=None`. A recomputation that counts a batch again must average it too."""
     arguments = step.arguments
     updates = arguments.get("training") and arguments["running_mean"] is not None
     return bool(updates) and "batches" not in arguments and follows_graph_break(step.node)

@@ -47,7 +47,7 @@ class _PlainNormAct(torch.nn.Module):
             x = self.activation(x)  # type: ignore[operator]
         if self.dropout is not None:
             x = self.dropout(x)  # type: ignore[operator]
-        return x
+        return x  # type: ignore[no-any-return]
 
 
 class NormAct(_PlainNormAct):
