@@ -9,16 +9,20 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import dropwhile
 from types import CodeType
+from typing import TypeVar
 
 import torch
 from torch import Generator
 from torch._C import _current_graph_task_id, _is_fwd_grad_enabled
 from torch.utils import checkpoint
 
-# The addresses of the explicit generators that the latest first passes drew from, and hashes of
-# their states. The oldest come first.
-_seen: OrderedDict[int, None] = OrderedDict()
-_MOST_SEEN = 65536
+_Value = TypeVar("_Value")
+
+# By address, the explicit generators that the latest first passes drew from, each with hashes of
+# those states. Holding a generator keeps its address from passing to another.
+_first_passes: OrderedDict[int, tuple[Generator, OrderedDict[int, None]]] = OrderedDict()
+_MOST_GENERATORS = 1024
+_MOST_STATES = 65536
 
 
 def in_backward() -> bool:
@@ -61,23 +65,25 @@ def check_repeatable(generator: Generator) -> None:
     """Refuse to recompute with other draws: a checkpoint restores only the default generators."""
     if generator.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return  # its state cannot be read
+    address = generator._cdata  # type: ignore[attr-defined]
+    _, states = _first_passes.get(address) or (generator, OrderedDict())
     if in_backward():
-        if generator._cdata in _seen and _is_recomputation() and _hash(generator) not in _seen:  # type: ignore[attr-defined]
+        if states and _is_recomputation() and _hash(generator) not in states:
             raise RuntimeError(
                 "fastreg: a checkpoint is recomputing a call with generator=, but has not restored "
                 "that generator, so the mask and the gradients would be wrong. Leave generator= "
                 "out, or seed it inside the checkpointed function"
             )
     elif _in_function_forward() or torch._C._autograd._top_saved_tensors_default_hooks(False):
-        _remember(generator._cdata)  # type: ignore[attr-defined]
-        _remember(_hash(generator))
+        _remember(states, _hash(generator), None, limit=_MOST_STATES)
+        _remember(_first_passes, address, (generator, states), limit=_MOST_GENERATORS)
 
 
-def _remember(key: int) -> None:
-    _seen[key] = None
-    _seen.move_to_end(key)
-    if len(_seen) > _MOST_SEEN:
-        _seen.popitem(last=False)
+def _remember(latest: OrderedDict[int, _Value], key: int, value: _Value, limit: int) -> None:
+    latest[key] = value
+    latest.move_to_end(key)
+    if len(latest) > limit:
+        latest.popitem(last=False)
 
 
 def _is_recomputation() -> bool:

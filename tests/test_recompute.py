@@ -158,6 +158,15 @@ def test_a_generator_that_is_not_restored_is_refused(backend, draw, reentrant):
 
 
 @both_checkpoints
+def test_another_generators_draws_do_not_pass_for_a_restored_state(backend, reentrant):
+    x, draw = leaf(torch.ones(40, 25)), DRAWS["dropout"]
+    checkpoint(lambda x, g: draw(draw(x, g), g), x, generator(1), use_reentrant=reentrant)
+    y = checkpoint(draw, x, generator(1), use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="has not restored that generator"):
+        y.sum().backward()
+
+
+@both_checkpoints
 def test_a_generator_that_is_restored_is_taken(backend, reentrant):
     own = generator(1)
     default = torch.default_generator
