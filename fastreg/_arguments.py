@@ -62,7 +62,7 @@ def dropout_options(
     x: Tensor, p: float, training: bool, inplace: bool, activation: ActivationLike
 ) -> tuple[float, Activation]:
     p = probability("dropout", "p", p, training)
-    parsed = parse_activation("dropout", activation)
+    parsed = NO_ACTIVATION if activation is None else parse_activation("dropout", activation)
     if inplace and parsed[0] != "none":
         raise ValueError("fastreg.dropout: inplace=True cannot be combined with an activation")
     if inplace and p > 0 and x.layout is torch.strided and not x.is_nested and is_expanded(x):
