@@ -12,7 +12,7 @@ from setuptools.command.build_ext import build_ext
 
 class BuildKernels(build_ext):  # type: ignore[misc]
     def run(self) -> None:
-        recipe = runpy.run_path(str(Path(__file__).parent / "fastreg" / "_build.py"))
+        recipe = runpy.run_path(str(Path(__file__).parent / "fastreg" / "_kernels" / "build.py"))
         libraries = recipe["find_or_build"](recipe["ops"](), recipe["cpu"](recipe["isa"]()))
         if self.editable_mode:
             return  # the cache serves a checkout

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from bench import report
-from fastreg import _backend, _build, _gpu, _nvcc
+from fastreg._kernels import build, gpu, load, nvcc
 from fastreg._workloads import repeats_for, seconds
 
 # How many rounds, and the seconds that each contender runs in one. A GPU's times vary less.
@@ -54,7 +54,7 @@ def hardware(config):
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     allocator = "warm" if "mmap_max=0" in os.environ.get("GLIBC_TUNABLES", "") else "default"
     return (
-        f"{model[1] if model else platform.machine()}, {_build.isa()}, "
+        f"{model[1] if model else platform.machine()}, {build.isa()}, "
         f"{torch.get_num_threads()} threads, {allocator} allocator, torch {torch.__version__}"
     )
 
@@ -78,15 +78,15 @@ def variants(pytestconfig):
     """Functions that switch between fastreg's own back ends. The first is the default."""
     if not on_gpu(pytestconfig):
         return {"ours": lambda: None}
-    _backend.has_gpu_kernels()
-    triton = partial(_gpu.load_triton, _backend.extension)
-    if _backend.gpu.name != "cuda":
+    load.has_gpu_kernels()
+    triton = partial(gpu.load_triton, load.extension)
+    if load.gpu_choice.name != "cuda":
         return {"ours": triton}
-    library = _nvcc.find_or_build(load=True)
+    library = nvcc.find_or_build(load=True)
 
     def cuda(grid_sync):
         os.environ["FASTREG_CUDA_GRID_SYNC"] = grid_sync
-        _backend.extension.load_backend("cuda", library)
+        load.extension.load_backend("cuda", library)
 
     return {"ours": partial(cuda, "0"), "grid": partial(cuda, "1"), "triton": triton}
 

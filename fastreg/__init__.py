@@ -2,12 +2,13 @@
 
 from fastreg import nn, optim, reference
 from fastreg._augment import Augment
-from fastreg._augment_params import AugmentParams
-from fastreg._batch_norm import batch_norm
-from fastreg._dropout import apply_mask, drop_path, dropout, dropout_with_mask
+from fastreg._compile.explain import explain
+from fastreg._compile.explanation import Explanation
 from fastreg._early_stopping import EarlyStopping
-from fastreg._explain import Explanation, explain
-from fastreg._mask import Mask
+from fastreg._ops.batch_norm import batch_norm
+from fastreg._ops.dropout import apply_mask, drop_path, dropout, dropout_with_mask
+from fastreg.reference._augment_params import AugmentParams
+from fastreg.reference._mask import Mask
 
 __version__ = "0.3.0"
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 import fastreg
-from fastreg import _backend, _build, _gpu, _nvcc, _workloads
+from fastreg import _workloads
+from fastreg._kernels import build, gpu, load, nvcc
 from fastreg._workloads import Call
 
 TOLERANCE = 1e-5  # of float32 results, as a share of the largest exact value
@@ -91,23 +92,23 @@ def _times(calls: Sequence[Call], device: str) -> list[float]:
 
 def _report_gpus() -> None:
     torch.zeros(1, device="cuda")  # the kernels are tried on the GPUs that are in use
-    _backend.has_gpu_kernels()
-    assert _backend.gpu
+    load.has_gpu_kernels()
+    assert load.gpu_choice
     for index in range(torch.cuda.device_count()):
-        choice = _gpu.TOO_OLD if index in _backend.gpu.too_old else _backend.gpu
+        choice = gpu.TOO_OLD if index in load.gpu_choice.too_old else load.gpu_choice
         print(f"cuda:{index}, {torch.cuda.get_device_name(index)}: {choice.name} ({choice.reason})")
 
 
 def _report_backends() -> list[str]:
     """Say what serves each device, and return the devices."""
     print(f"fastreg {fastreg.__version__}, torch {torch.__version__}")
-    has_gpu = torch.cuda.is_available() and not _backend.INTERPRETED
-    if _backend.extension is None:
+    has_gpu = torch.cuda.is_available() and not load.INTERPRETED
+    if load.extension is None:
         print("all devices: plain PyTorch, because FASTREG_BACKEND=reference")
-    elif _backend.INTERPRETED:
+    elif load.INTERPRETED:
         print("cpu: Triton's interpreter, because of FASTREG_BACKEND and TRITON_INTERPRET")
     else:
-        print(f"cpu: {_build.isa()} kernels, {torch.get_num_threads()} threads")
+        print(f"cpu: {build.isa()} kernels, {torch.get_num_threads()} threads")
         if has_gpu:
             _report_gpus()
     return ["cpu", "cuda"] if has_gpu else ["cpu"]
@@ -122,7 +123,7 @@ def _check(device: str) -> bool:
         verdict = "ok" if error <= TOLERANCE else "WRONG"
         passed &= verdict == "ok"
         line = f"{name:40}{error:8.0e} {verdict:5}"
-        if not _backend.INTERPRETED:
+        if not load.INTERPRETED:
             ours, *peers = _times([call, *stock], device)
             line += f"{ours * 1e6:9.0f} us{min(peers) * 1e6:9.0f} us{min(peers) / ours:7.1f}x"
         print(line)
@@ -136,7 +137,7 @@ def main() -> int:
     devices = _report_backends()
     if command == "build":
         if "cuda" not in devices and os.environ.get("TORCH_CUDA_ARCH_LIST"):
-            print(f"cuda: built {_nvcc.find_or_build()}")
+            print(f"cuda: built {nvcc.find_or_build()}")
         return 0
     results = [_check(device) for device in devices]
     print("\nPyTorch is eager mode, and for SGD the faster of the default and fused=True.")

@@ -34,7 +34,7 @@ if [ -n "${REHEARSE:-}" ]; then
   device=cpu
   bench+=(--rehearse)
   sanitizer=(env -u)
-  sample=(tests/test_modules.py)
+  sample=(tests/nn/test_modules.py)
   too_slow=(--collect-only -q)
 fi
 
@@ -52,7 +52,7 @@ stage() {
     build) python -m fastreg ;;
     cuda) parallel --backends "$cuda,$cuda-grid" "${sample[@]}" ;;
     bench) benchmark --no-compile ;;
-    example) python tests/backends.py "$cuda" examples/mlp.py --device $device --epochs 1 "${data[@]}" ;;
+    example) python -m tests.backends "$cuda" examples/mlp.py --device $device --epochs 1 "${data[@]}" ;;
     triton) parallel --backends "$triton" --hypothesis-profile brief "${sample[@]}" ;;
     models) benchmark --models --no-compile ;;
     sanitize)

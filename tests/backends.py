@@ -1,6 +1,6 @@
 """The back ends that the test contract runs on, by the names that --backends takes.
 
-`python tests/backends.py NAME SCRIPT [ARGUMENT...]` runs a script on one of them.
+`python -m tests.backends NAME SCRIPT [ARGUMENT...]` runs a script on one of them.
 """
 
 import contextlib
@@ -14,10 +14,10 @@ from unittest import mock
 
 import torch
 
-from fastreg import _backend, _build, _gpu, _nvcc
+from fastreg._kernels import build, gpu, load, nvcc
 
-_ISAS = list(_build.ISA_FLAGS)
-CPU = [isa.lower() for isa in _ISAS[_ISAS.index(_build.isa()) :: -1]]
+_ISAS = list(build.ISA_FLAGS)
+CPU = [isa.lower() for isa in _ISAS[_ISAS.index(build.isa()) :: -1]]
 GPU = ["cuda", "cuda-grid", "triton"]
 # The GPU kernels on CPU tensors: csrc/cuda under tests/emulator, and Triton's interpreter.
 SIMULATED = ["emulator", "emulator-grid", "interpreter"]
@@ -26,21 +26,19 @@ SIMULATED = ["emulator", "emulator-grid", "interpreter"]
 def default():
     if not torch.cuda.is_available():
         return [*CPU, "reference"]
-    _backend.has_gpu_kernels()
-    return [*CPU, *({_backend.gpu.name} - {"reference"}), "reference"]
+    load.has_gpu_kernels()
+    return [*CPU, *({load.gpu_choice.name} - {"reference"}), "reference"]
 
 
 @functools.cache
 def cpu_library(name):
-    return str(_build.find_or_build(_build.cpu(name.upper()))[0])
+    return str(build.find_or_build(build.cpu(name.upper()))[0])
 
 
 @functools.cache
 def emulator_library():
     folder = Path(__file__).parent / "emulator"
-    units = [
-        [path] for path in [*sorted(_build.SOURCES.glob("cuda/*.cu")), folder / "emulator.cpp"]
-    ]
+    units = [[path] for path in [*sorted(build.SOURCES.glob("cuda/*.cu")), folder / "emulator.cpp"]]
     # Fibers run on heap memory, where AddressSanitizer's marks on stack frames would go stale.
     flags = [
         "-xc++",
@@ -49,8 +47,8 @@ def emulator_library():
         "-fno-strict-aliasing",
         "--param=asan-stack=0",
     ]
-    extra = _build.extra_flags()
-    return str(_build.find_or_build(_build.cxx_library("emulator", units, flags + extra, extra))[0])
+    extra = build.extra_flags()
+    return str(build.find_or_build(build.cxx_library("emulator", units, flags + extra, extra))[0])
 
 
 def emulator_variable(name):
@@ -73,30 +71,32 @@ def hasten_interpreter():
     interpreter.InterpretedFunction.__call__ = call
 
 
-cuda_library = functools.cache(lambda: _nvcc.find_or_build(load=True))
+cuda_library = functools.cache(lambda: nvcc.find_or_build(load=True))
 
 
 @contextlib.contextmanager
 def using(name):
-    extension, kind = _backend.extension, name.removesuffix("-grid")
+    extension, kind = load.extension, name.removesuffix("-grid")
     with contextlib.ExitStack() as stack:
         stack.enter_context(
             mock.patch.dict(os.environ, FASTREG_CUDA_GRID_SYNC=str(int(kind != name)))
         )
         stack.callback(extension.load_backend, "cpu", cpu_library(CPU[0]))
         if name in GPU:
-            stack.enter_context(mock.patch.object(_backend, "gpu", _gpu.Choice(kind, "under test")))
+            stack.enter_context(
+                mock.patch.object(load, "gpu_choice", gpu.Choice(kind, "under test"))
+            )
             stack.enter_context(torch.device("cuda"))
         if kind == "reference":
-            stack.enter_context(mock.patch.object(_backend, "extension", None))
+            stack.enter_context(mock.patch.object(load, "extension", None))
         elif kind == "cuda":
-            _gpu.load_triton(extension)  # for augmentation, which CUDA C++ leaves to it
+            gpu.load_triton(extension)  # for augmentation, which CUDA C++ leaves to it
             extension.load_backend("cuda", cuda_library())
         elif kind == "triton":
-            _gpu.load_triton(extension)
+            gpu.load_triton(extension)
         elif kind == "interpreter":
             hasten_interpreter()
-            _gpu.load_triton(extension, "cpu")
+            gpu.load_triton(extension, "cpu")
         else:
             extension.load_backend(
                 "cpu", emulator_library() if kind == "emulator" else cpu_library(kind)

@@ -2,10 +2,11 @@
 
 import os
 
-import backends
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+
+from tests import backends
 
 settings.register_profile(
     "seeded",

@@ -8,10 +8,10 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, python
 
 import fastreg
 from fastreg import __main__ as self_check
+from tests.support import ROOT, python
 
 
 def test_self_check():

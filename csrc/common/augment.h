@@ -9,7 +9,7 @@ struct Box {
   float top, left, bottom, right;
 };
 
-// A row of the table in fastreg/_augment_params.py. Users may write anything into it.
+// A row of the table in fastreg/reference/_augment_params.py. Users may write anything into it.
 struct Draw {
   float top, left, flip;
   float angle, translate_x, translate_y, scale;

@@ -49,7 +49,7 @@ void define_kernel(torch::Library& m, const std::string& name, const char* signa
                                        torch::autograd::autogradNotImplementedFallback()));
 }
 
-// Also declares `name`_reference, which fastreg/_higher_order.py implements.
+// Also declares `name`_reference, which fastreg/reference/_backward.py implements.
 template <class F>
 void define_backward(torch::Library& m, const std::string& name, const char* signature, F kernel) {
   define_kernel(m, name, signature, kernel);

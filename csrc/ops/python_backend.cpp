@@ -1,5 +1,5 @@
 // The back-end contract, handed on to Python functions. That is how Triton kernels are launched.
-// An array arrives as pointer(address, dtype), or as None; see fastreg/_triton.
+// An array arrives as pointer(address, dtype), or as None; see fastreg/_kernels/triton.
 #include "ops/python_backend.h"
 
 #include <torch/csrc/utils/pybind.h>
@@ -80,7 +80,7 @@ void batch_norm_backward(const BatchNormBackward& a, Context&) {
                   pointer(a.grad_residual), pointer(a.grad_weight), pointer(a.grad_bias));
 }
 
-// One row of 64-bit words for each tensor: the columns of fastreg/_triton/sgd.py.
+// One row of 64-bit words for each tensor: the columns of fastreg/_kernels/triton/sgd.py.
 void sgd_step(const SgdStep& a, Context&) {
   const auto address = [](const void* p) { return reinterpret_cast<int64_t>(p); };
   const auto bits = [](double x) { return std::bit_cast<int64_t>(x); };

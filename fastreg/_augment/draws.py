@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastreg._arguments import has_values
-from fastreg._augment_params import (
+from fastreg.reference._augment_params import (
     COLUMN,
     NEUTRAL,
     AugmentParams,

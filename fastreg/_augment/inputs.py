@@ -5,10 +5,10 @@ import sys
 import torch
 from torch import Tensor
 
-from fastreg import _backend
 from fastreg._arguments import dense_order
 from fastreg._augment.draws import Settings
-from fastreg._augment_params import NEUTRAL, AugmentParams
+from fastreg._kernels import load
+from fastreg.reference._augment_params import NEUTRAL, AugmentParams
 
 # A bicubic resize overshoots [0, 1] by less. Images from 0 to 255 and normalised ones go beyond it.
 _PLAUSIBLE = (-0.5, 2.0)
@@ -23,7 +23,7 @@ def check_images(
 ) -> None:
     if type(images) is not Tensor:
         _check_type(images)
-    if images.dtype != torch.uint8 and images.dtype not in _backend.FLOATS:
+    if images.dtype != torch.uint8 and images.dtype not in load.FLOATS:
         raise TypeError(f"fastreg.Augment: images must be uint8 or floating, got {images.dtype}")
     shape = images.shape
     if len(shape) != 4 or 0 in shape[1:]:

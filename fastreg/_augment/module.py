@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastreg import _backend, reference
+from fastreg import reference
 from fastreg._arguments import has_values, is_exporting, probability
 from fastreg._augment import draws
 from fastreg._augment.inputs import check_images, check_range, checked_params, refuse
-from fastreg._augment_params import AugmentParams, constant, is_neutral
+from fastreg._kernels import load
 from fastreg.reference._augment import centre_crop
+from fastreg.reference._augment_params import AugmentParams, constant, is_neutral
 
 Numbers = float | Sequence[float]
 
@@ -133,7 +134,7 @@ class Augment(torch.nn.Module):
         )
         if num_classes is not None and not (int(num_classes) == num_classes > 0):
             raise refuse("num_classes", "a positive integer", num_classes)
-        if dtype not in _backend.FLOATS:
+        if dtype not in load.FLOATS:
             raise refuse("dtype", "float32, float64, bfloat16 or float16", dtype)
         self.num_classes, self.dtype = num_classes, dtype
         means = _flat(0 if mean is None else mean)
@@ -182,7 +183,7 @@ class Augment(torch.nn.Module):
         mean = self.mean * (channels // len(self.mean))
         std = self.std * (channels // len(self.std))
         normal = constant((mean, std), images.device)
-        kernel = None if torch.compiler.is_dynamo_compiling() else _backend.augment_kernel(images)
+        kernel = None if torch.compiler.is_dynamo_compiling() else load.augment_kernel(images)
         if params is None and kernel is None and not self.training:
             batch = centre_crop(images, normal, size, self.dtype)
             return batch if labels is None else (batch, labels)

@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from fastreg._compile.rewrite import duplicate, rewrite
 from fastreg._recompute import may_have_uncompiled_twin
 
 
@@ -22,6 +20,11 @@ def backend(
     `options={"inductor": True}` hands the new graph on to Inductor, with any other options. So
     does a `mode`, since modes are Inductor's.
     """
+    # Imported here, since `import fastreg` would otherwise spend a second on sympy.
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    from fastreg._compile.rewrite import duplicate, rewrite
+
     options = dict(options or {})
     inductor = options.pop("inductor", mode is not None)
     if options and not inductor:

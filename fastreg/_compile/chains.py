@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fastreg import _backend
 from fastreg._arguments import dense_order, is_expanded
 from fastreg._compile.calls import example, follows_graph_break, full_name, name_of
 from fastreg._compile.effects import Effects, between, thread_in_place_calls, users
 from fastreg._compile.steps import ARGUMENTS, STAGES, Layout, Step, same_shape, steps_ending_at
+from fastreg._kernels import load
 
 # A chain is worth an op only with one of these in it.
 ANCHORS = ("batch_norm", "dropout", "drop_path")
@@ -126,7 +126,7 @@ class Planner:
             if isinstance(argument, Node) and self._effects.tensor(argument) is None:
                 return "a tensor is not a plain dense one, or is reshaped in place"
         x = example(step.input)
-        if not _backend.serves(x):
+        if not load.serves(x):
             return f"there are no kernels for {x.dtype} on {x.device.type}"
         if step.stages == ("add",):
             residual = example(step.arguments["residual"])

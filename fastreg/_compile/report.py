@@ -6,9 +6,9 @@ from torch.fx import GraphModule, Node
 
 from fastreg._compile.calls import full_name, name_of, place_of
 from fastreg._compile.chains import ANCHORS, Planner
+from fastreg._compile.explanation import Site
 from fastreg._compile.rewrite import checkpoints
 from fastreg._compile.steps import Step
-from fastreg._explain import Site
 
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 

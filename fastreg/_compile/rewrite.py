@@ -8,11 +8,12 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
-from fastreg import _batch_norm, _dropout
 from fastreg._compile.calls import full_name
 from fastreg._compile.chains import Chain, Planner
 from fastreg._compile.effects import is_counter
 from fastreg._compile.steps import passed_on
+from fastreg._ops import batch_norm as _batch_norm
+from fastreg._ops import dropout as _dropout
 
 _FUNCTIONS = {"batch_norm": _batch_norm.fused, "dropout": _dropout.fused}
 

@@ -9,9 +9,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fastreg._arguments import dense_order
-from fastreg._batch_norm import torch_order
 from fastreg._compile.calls import bind, example, is_in_place, name_of
 from fastreg._compile.effects import is_counter, is_plain
+from fastreg._ops.batch_norm import torch_order
 
 # A function that gives a result's dimension order, and the node to call it on.
 Layout = tuple[Callable[[Tensor], Sequence[int]], Node]

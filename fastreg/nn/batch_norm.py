@@ -13,9 +13,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
-from fastreg import _fx
 from fastreg._arguments import NO_ACTIVATION, Activation
-from fastreg._batch_norm import fused, torch_order
+from fastreg._ops import fx
+from fastreg._ops.batch_norm import fused, torch_order
 
 
 def normalize(
@@ -35,10 +35,10 @@ def normalize(
     if not isinstance(x, Proxy):
         norm._check_input_dim(x)
         dim_order = torch_order(x) if torch_layout else None
-    elif _fx.is_leaf(norm, x):
-        return _fx.record_module(norm, x)
+    elif fx.is_leaf(norm, x):
+        return fx.record_module(norm, x)
     else:
-        dim_order = _fx.record(torch_order, x)
+        dim_order = fx.record(torch_order, x)
     try:  # a module's __getattr__ costs more than a small kernel
         weights, buffers = norm._parameters, norm._buffers
         weight, bias, batches = weights["weight"], weights["bias"], buffers["num_batches_tracked"]

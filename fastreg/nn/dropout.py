@@ -3,16 +3,17 @@
 import torch
 from torch import Tensor
 
-from fastreg import _dropout, _fx
 from fastreg._arguments import probability
+from fastreg._ops import dropout as _dropout
+from fastreg._ops import fx
 
 
 class Dropout(torch.nn.Dropout):
     """`torch.nn.Dropout` on `fastreg.dropout`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if _fx.is_leaf(self, input):
-            return _fx.record_module(self, input)
+        if fx.is_leaf(self, input):
+            return fx.record_module(self, input)
         return _dropout.dropout(input, self.p, self.training, self.inplace)
 
 
@@ -39,6 +40,6 @@ class DropPath(_PlainDropPath):
     """Stochastic depth: in training, drops each sample whole with probability `p`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if _fx.is_leaf(self, input):
-            return _fx.record_module(self, input)
+        if fx.is_leaf(self, input):
+            return fx.record_module(self, input)
         return _dropout.drop_path(input, self.p, self.training, scale_by_keep=self.scale_by_keep)

@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fastreg import _fx
 from fastreg._arguments import (
     MODULE_BY_NAME,
     ActivationLike,
@@ -13,6 +12,7 @@ from fastreg._arguments import (
     parse_activation,
     probability,
 )
+from fastreg._ops import fx
 from fastreg.nn.batch_norm import NORMS, normalize
 from fastreg.nn.dropout import Dropout, DropPath
 
@@ -85,8 +85,8 @@ class NormAct(_PlainNormAct):
         self.dropout = dropout
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if _fx.is_leaf(self, x):
-            return _fx.record_module(self, x, residual)
+        if fx.is_leaf(self, x):
+            return fx.record_module(self, x, residual)
         child = self._modules.get
         norm, path, dropout = child("norm"), child("drop_path"), child("dropout")
         known = known_activation(child("activation"))
@@ -95,7 +95,7 @@ class NormAct(_PlainNormAct):
             and type(norm) in NORMS
             and (path is None or type(path) is DropPath)
             and (dropout is None or type(dropout) in (Dropout, torch.nn.Dropout))
-            and not (_is_watched(self) or _fx.is_traced(x))
+            and not (_is_watched(self) or fx.is_traced(x))
         ):
             assert isinstance(norm, _BatchNorm)
             p = 0.0 if dropout is None else _rate("dropout", dropout)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import optimizer as _optimizer
 from torch.optim.optimizer import ParamsT
 
-from fastreg import _backend
+from fastreg._kernels import load
 from fastreg.optim._options import check_options, read_options
 from fastreg.optim._regrouping import MOVES, Moves, regroup
 from fastreg.optim._shards import step_shards
@@ -30,7 +30,7 @@ def _saved_state(
 
 def _load_gpu_kernels(groups: list[dict[str, Any]]) -> None:
     if any(param.is_cuda for group in groups for param in group["params"]):
-        _backend.has_gpu_kernels()
+        load.has_gpu_kernels()
 
 
 class SGD(torch.optim.SGD):
@@ -183,12 +183,12 @@ class SGD(torch.optim.SGD):
             found_inf = None
 
         differentiable = self.defaults["differentiable"]
-        if _backend.extension is None or differentiable:
+        if load.extension is None or differentiable:
             rest = [(p, o) for params, o in groups for p in params if p.grad is not None]
         else:
-            if _backend.gpu is None and torch.cuda.is_initialized():
+            if load.gpu_choice is None and torch.cuda.is_initialized():
                 _load_gpu_kernels(self.param_groups)
-            rest = _backend.extension.sgd_step(groups, self.state, grad_scale, found_inf)
+            rest = load.extension.sgd_step(groups, self.state, grad_scale, found_inf)
             if rest:
                 rest = step_shards(rest, self.state, grad_scale, found_inf)
         if rest and not found_inf:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fastreg import _backend
+from fastreg._kernels import load
 from fastreg.reference._sgd import SgdOptions
 
 Pending = list[tuple[Any, SgdOptions]]
@@ -18,7 +18,7 @@ def step_shards(
 ) -> Pending:
     """Step the DTensors that need no communication, and return the other parameters."""
     module = sys.modules.get("torch.distributed.tensor")  # slow to import
-    if module is None or _backend.extension is None:
+    if module is None or load.extension is None:
         return pending
     rest, owners, local_state = [], {}, {}
     shards: dict[int, tuple[list[Tensor], SgdOptions]] = {}  # by group
@@ -37,7 +37,7 @@ def step_shards(
 
     groups = list(shards.values())
     try:
-        uncovered = _backend.extension.sgd_step(groups, local_state, grad_scale, found_inf)
+        uncovered = load.extension.sgd_step(groups, local_state, grad_scale, found_inf)
         rest += [(owners.pop(shard), options) for shard, options in uncovered]
     finally:  # a Ctrl-C during the kernels is raised as they return, when the weights have moved
         for shard, param in owners.items():

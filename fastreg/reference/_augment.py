@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastreg._arguments import has_values
-from fastreg._augment_params import AugmentParams, centre_offset
+from fastreg.reference._augment_params import AugmentParams, centre_offset
 
 
 def augment(

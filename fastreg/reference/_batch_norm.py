@@ -66,7 +66,7 @@ def fused(
     group: str,
     _ranks: int,
 ) -> Tensor:
-    """See `fastreg._batch_norm.fused`."""
+    """See `fastreg._ops.batch_norm.fused`."""
     check_input("batch_norm", x, residual)
     _check(x, running_mean, running_var, weight, bias, training, bool(group), eps)
     compiling = torch.compiler.is_compiling()

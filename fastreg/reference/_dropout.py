@@ -4,7 +4,6 @@ import torch
 from torch import Generator, Tensor
 
 from fastreg._arguments import ActivationLike, dense_order, dropout_options, probability
-from fastreg._mask import Mask
 from fastreg.reference._epilogue import (
     activate,
     check_along,
@@ -16,6 +15,7 @@ from fastreg.reference._epilogue import (
     scale_kept,
     widen,
 )
+from fastreg.reference._mask import Mask
 
 
 def dropout(
@@ -110,7 +110,7 @@ def fused(
     scale_by_keep: bool,
     generator: Generator | None,
 ) -> Tensor:
-    """See `fastreg._dropout.fused`."""
+    """See `fastreg._ops.dropout.fused`."""
     dtype = result_type(x, bias, residual)
     y = widen(x.to(dtype))
     if bias is not None:

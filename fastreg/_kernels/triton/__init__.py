@@ -1,0 +1,20 @@
+"""The back-end contract of csrc/common/backend.h in Triton, for GPUs without nvcc and for ROCm.
+
+csrc/ops/python_backend.cpp calls these, with everything checked, dense and allocated.
+"""
+
+import torch
+
+from fastreg._kernels.triton import augment, batch_norm, dropout, sgd
+from fastreg._kernels.triton.epilogue import Epilogue
+from fastreg._kernels.triton.launch import pointer
+
+__all__ = ["Epilogue", "pointer"]
+
+# A backward pass inside a compiled function must not have its launchers traced.
+dropout_forward = torch._disable_dynamo(dropout.forward)
+dropout_backward = torch._disable_dynamo(dropout.backward)
+batch_norm_forward = torch._disable_dynamo(batch_norm.forward)
+batch_norm_backward = torch._disable_dynamo(batch_norm.backward)
+sgd_step = torch._disable_dynamo(sgd.step)
+apply_augment = torch._disable_dynamo(augment.apply)

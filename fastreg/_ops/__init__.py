@@ -1,0 +1,1 @@
+"""The public functions, and the description of each op that they call."""

@@ -1,0 +1,110 @@
+"""BatchNorm with its epilogue."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch._C import _are_functorch_transforms_active
+
+from fastreg._arguments import ActivationLike, batch_norm_options, dense_order
+from fastreg._kernels import load
+from fastreg._ops import fx
+from fastreg.reference import _batch_norm as reference
+
+
+def batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: ActivationLike = None,
+    dropout: float = 0.0,
+    drop_path: float = 0.0,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Compute `dropout(activation(drop_path(batch_norm(x)) + residual))`.
+
+    The positional arguments are those of `torch.nn.functional.batch_norm`. With `training=False`
+    the running statistics are used and nothing is dropped.
+
+    Args:
+        residual: Added before the activation. It must broadcast to x's shape.
+        activation: "relu", "relu6", "leaky_relu", "silu", "gelu", "hardswish" or its torch module.
+        dropout: The probability of dropping an element of the result.
+        drop_path: The probability of dropping a sample of the normalised input.
+        generator: The source of randomness; torch's default one if None.
+    """
+    options = batch_norm_options(activation, dropout, drop_path, training)
+    return fused(
+        x, running_mean, running_var, None, weight, bias, residual,
+        training, momentum, eps, None, *options, True, generator, "", 1,
+    )  # fmt: skip
+
+
+def fused(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+    dim_order: Sequence[int] | None,
+    *rest: Any,
+) -> Tensor:
+    """The general form, with the arguments of `torch.ops.fastreg.batch_norm`.
+
+    It counts `batches`, and drops whatever `training` is. With no `dim_order`, the result has x's.
+    """
+    kernels = load.kernels_for(x, running_mean, running_var, weight, bias, residual)
+    if kernels is not None:
+        run, dim_order = kernels.batch_norm, dim_order or dense_order(x)
+    else:
+        run = partial(fx.record, fused) if fx.is_traced(x) else reference.fused
+    y: Tensor = run(
+        x, running_mean, running_var, batches, weight, bias, residual,
+        training, momentum, eps, dim_order, *rest,
+    )  # fmt: skip
+    return y
+
+
+_CONTIGUOUS = {rank: tuple(range(rank)) for rank in range(2, 6)}
+_CHANNELS_LAST = {
+    4: (torch.channels_last, (0, 2, 3, 1)),
+    5: (torch.channels_last_3d, (0, 2, 3, 4, 1)),
+}
+
+
+def torch_order(x: Tensor) -> tuple[int, ...]:
+    """The dimension order of torch's BatchNorm's result, on which a later `view` may rely."""
+    rank = x.dim()
+    if not x.is_contiguous() and rank in _CHANNELS_LAST:
+        memory_format, order = _CHANNELS_LAST[rank]
+        # Under vmap a tensor cannot be asked about a memory format.
+        can_ask = not _are_functorch_transforms_active()
+        if (can_ask and x.is_contiguous(memory_format=memory_format)) or _is_nested_in(x, order):
+            return order
+    return _CONTIGUOUS.get(rank) or tuple(range(rank))
+
+
+def _is_nested_in(x: Tensor, order: Sequence[int]) -> bool:
+    """Whether each dimension's stride spans those after it in `order`, as in a slice."""
+    sizes, strides = x.shape, x.stride()
+    span = 1
+    for dim in order[:0:-1]:
+        if strides[dim] < span:
+            return False
+        span = strides[dim] * sizes[dim]
+    # With one value in each sample both layouts fit, and torch takes the contiguous one.
+    return strides[0] >= span and span != strides[1]
