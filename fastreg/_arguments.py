@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)  # what kernels take
+
 ActivationLike = str | nn.Module | None
 # A name that the kernels know, and the slope of leaky_relu.
 Activation = tuple[str, float]

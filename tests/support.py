@@ -185,11 +185,11 @@ def split_batch_norm(parts, grads, weight=None, bias=None, running=(None,) * 3, 
     states = [running, *[(None,) * 3] * (len(parts) - 1)]
     pairs = list(zip(parts, states, strict=True))
     rows = torch.cat([ops._batch_norm_moments(x, state[2], order) for x, state in pairs])
-    shared = (None, None, weight, bias, None, None, None, rows, None, 1e-5, *epilogue)
+    shared = (None, None, weight, bias, None, None, None, rows, None, 1e-5, True, False, *epilogue)
     outputs = [ops._batch_norm_forward(x, *state, *shared) for x, state in pairs]
 
     def backward(op, total):
-        options = (total, True, 1e-5, "", [True, True, True, False], *epilogue)
+        options = (total, True, 1e-5, "", [True, True, True, False], None, *epilogue)
         return [
             op(grad, x, weight, bias, None, output[1], None, None, *options)
             for grad, x, output in zip(grads, parts, outputs, strict=True)

@@ -1,6 +1,5 @@
 // Applies a table of draws to a batch of images.
 #include "ops/dispatch.h"
-#include "ops/ops.h"
 
 namespace fastreg::ops {
 namespace augment_op {
@@ -10,7 +9,8 @@ Tensor forward(const Tensor& images, const Tensor& table, const Tensor& noise_ke
                const Tensor& normal, at::IntArrayRef size, at::ScalarType dtype) {
   const Check check{"fastreg.Augment", images};
   const bool bytes = images.scalar_type() == at::kByte;
-  bytes ? check.placed("images", images) : check.floating("images", images);
+  check.placed("images", images);
+  if (!bytes) check.floating("images", images);
   TORCH_CHECK(images.dim() == 4, check.op, ": images must have shape (N, C, H, W), got ",
               images.sym_sizes());
   // Coordinates are floats, and offsets within an image are 32-bit.
@@ -19,7 +19,8 @@ Tensor forward(const Tensor& images, const Tensor& table, const Tensor& noise_ke
       size.size() == 2 && fits(size[0]) && fits(size[1]) && size[0] * size[1] <= 1 << 28, check.op,
       ": an output image must have 1 to 2^28 pixels and sides up to 2^20, got ", size);
   TORCH_CHECK_TYPE(kernel_dtype(dtype), check.op, ": dtype must be floating-point, got ", dtype);
-  const c10::SymInt count = images.sym_size(0), channels = images.sym_size(1);
+  const c10::SymInt count = images.sym_size(0);
+  const c10::SymInt channels = images.sym_size(1);
   check.exactly("table", table, {count, sizeof(Draw) / sizeof(float)}, at::kFloat);
   check.exactly("noise_key", noise_key, {2}, at::kLong);
   check.exactly("normal", normal, {2, channels}, at::kFloat);
@@ -34,8 +35,10 @@ Tensor forward(const Tensor& images, const Tensor& table, const Tensor& noise_ke
   prefer_huge_pages(out);
 
   const Tensor source = backed(images).to(narrow(images.scalar_type())).contiguous(format);
-  const Held draws = contiguous(table), key = contiguous(noise_key), rows = contiguous(normal);
-  Launcher(images.device(), Job::Augmentation)
+  const DenseInput draws = contiguous(table);
+  const DenseInput key = contiguous(noise_key);
+  const DenseInput rows = contiguous(normal);
+  Launcher(images.device())
       .run(&Backend::augment,
            {.count = out.size(0),
             .channels = out.size(1),
@@ -54,19 +57,19 @@ Tensor forward(const Tensor& images, const Tensor& table, const Tensor& noise_ke
   return out.to(dtype);
 }
 
-}  // namespace augment_op
-
 Tensor augment(const Tensor& images, const Tensor& table, const Tensor& noise_key,
                const Tensor& normal, at::IntArrayRef size, at::ScalarType dtype) {
-  static const auto kernel = find_op<decltype(augment_op::forward)>("fastreg::_augment");
-  return call_kernel(kernel, images, table, noise_key, normal, size, dtype);
+  return KernelOp<forward>::call(images, table, noise_key, normal, size, dtype);
 }
 
-TORCH_LIBRARY_FRAGMENT(fastreg, m) {
-  define_kernel(m, "_augment",
-                "(Tensor images, Tensor table, Tensor noise_key, Tensor normal, int[] size, "
-                "ScalarType dtype) -> Tensor",
-                TORCH_FN(augment_op::forward));
+TORCH_LIBRARY_FRAGMENT(fastreg, library) {
+  KernelOp<forward>::define(
+      library, {.name = "_augment",
+                .arguments = "Tensor images, Tensor table, Tensor noise_key, Tensor normal, "
+                             "int[] size, ScalarType dtype",
+                .results = "Tensor"});
+  define_eager<augment, &Backend::augment>("augment", /*schema_name=*/"_augment");
 }
 
+}  // namespace augment_op
 }  // namespace fastreg::ops

@@ -1,4 +1,4 @@
-// The back end of each kind of device.
+// The back ends of each kind of device. A kernel comes from the latest one that has it.
 #pragma once
 
 #include <ATen/ops/empty.h>
@@ -12,48 +12,66 @@
 
 namespace fastreg::ops {
 
-// CUDA C++ has no augmentation, so a device can have another back end for that.
-enum class Job { Training, Augmentation };
+template <class Arguments>
+using Entry = void (*Backend::*)(const Arguments&, Context&);
 
-inline std::atomic<const Backend*>& backend_for(c10::DeviceType type, Job job = Job::Training) {
-  static std::atomic<const Backend*> backends[2][c10::COMPILE_TIME_MAX_DEVICE_TYPES];
-  return backends[static_cast<int>(job)][static_cast<int>(type)];
+// The latest first, and then nulls. Users have two at most, and the tests a few more.
+inline std::array<std::atomic<const Backend*>, 8>& backends_of(c10::DeviceType type) {
+  static std::array<std::atomic<const Backend*>, 8> backends[c10::COMPILE_TIME_MAX_DEVICE_TYPES];
+  return backends[static_cast<int>(type)];
 }
 
-// Whether a GPU is too old for the back end that the others use.
+// Whether a GPU is too old for the back ends that the others use.
 inline std::atomic<bool>& is_excluded_gpu(c10::DeviceIndex index) {
   static std::atomic<bool> excluded[std::numeric_limits<c10::DeviceIndex>::max() + 1];
-  return excluded[index];
+  return excluded[std::max<int>(index, 0)];
 }
 
-inline bool has_kernels(c10::Device device) {
-  return backend_for(device.type()) && !(device.is_cuda() && is_excluded_gpu(device.index()));
+// Null if no back end has this kernel for the device.
+template <class Arguments>
+const Backend* find_backend(c10::Device device, Entry<Arguments> kernel) {
+  if (device.is_cuda() && is_excluded_gpu(device.index())) return nullptr;
+  for (const Backend* backend : backends_of(device.type())) {
+    if (!backend || backend->*kernel) return backend;
+  }
+  return nullptr;
 }
 
-inline void use_backend(const std::string& device, const Backend* backend, bool for_training) {
-  const c10::DeviceType type = c10::Device(device).type();
-  if (for_training) backend_for(type) = backend;
-  if (backend->augment) backend_for(type, Job::Augmentation) = backend;
+inline void use_backend(const std::string& device, const Backend* backend) {
+  const Backend* displaced = backend;
+  for (auto& slot : backends_of(c10::Device(device).type())) {
+    displaced = slot.exchange(displaced);
+    if (displaced == backend) return;
+  }
 }
 
-// Calls into a device's back end, on that device and its current stream.
+inline void load_backend(const std::string& device, const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  const void* table = library ? dlsym(library, "fastreg_backend") : nullptr;
+  TORCH_CHECK(table, "fastreg could not load its kernels: ", dlerror());
+  use_backend(device, static_cast<const Backend*>(table));
+}
+
+// Calls a device's kernels, on that device and its current stream.
 class Launcher final : Context {
  public:
-  explicit Launcher(c10::Device device, Job job = Job::Training)
-      : device_(device), backend_(backend_for(device.type(), job)) {
-    TORCH_CHECK(backend_, "fastreg has loaded no kernels for device ", device);
+  explicit Launcher(c10::Device device) : device_(device) {
     if (device.is_cpu()) return;
     guard_.reset_device(device);
     stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
   }
 
   template <class Arguments>
-  void run(void (*Backend::*kernel)(const Arguments&, Context&),
-           const std::type_identity_t<Arguments>& arguments) {
-    (backend_->*kernel)(arguments, *this);
+  const Backend& backend_of(Entry<Arguments> kernel) const {
+    const Backend* const backend = find_backend(device_, kernel);
+    TORCH_CHECK(backend, "fastreg has loaded no such kernel for device ", device_);
+    return *backend;
   }
 
-  bool reads_gaps() const { return backend_->reads_gaps; }
+  template <class Arguments>
+  void run(Entry<Arguments> kernel, const std::type_identity_t<Arguments>& arguments) {
+    (backend_of(kernel).*kernel)(arguments, *this);
+  }
 
  private:
   // torch's allocator reuses memory in stream order, so this may be freed once the work is queued.
@@ -63,16 +81,8 @@ class Launcher final : Context {
   }
 
   c10::Device device_;
-  const Backend* backend_;
   c10::OptionalDeviceGuard guard_;
   std::vector<at::Tensor> workspace_;
 };
-
-inline void load_backend(const std::string& device, const std::string& path) {
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  const void* table = library ? dlsym(library, "fastreg_backend") : nullptr;
-  TORCH_CHECK(table, "fastreg could not load its kernels: ", dlerror());
-  use_backend(device, static_cast<const Backend*>(table), true);
-}
 
 }  // namespace fastreg::ops

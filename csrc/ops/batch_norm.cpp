@@ -3,8 +3,7 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "ops/collectives.h"
-#include "ops/dispatch.h"
-#include "ops/ops.h"
+#include "ops/epilogue.h"
 
 namespace fastreg::ops {
 namespace batch_norm_op {
@@ -21,6 +20,10 @@ void check_inputs(const Check& check, const MaybeTensor& weight, const MaybeTens
   e.check(check, residual);
 }
 
+void check_counter(const Check& check, const MaybeTensor& batches) {
+  if (has(batches)) check.exactly("num_batches_tracked", *batches, {}, at::kLong);
+}
+
 void check_statistics(const Check& check, const MaybeTensor& mean, const MaybeTensor& variance,
                       const MaybeTensor& batches, bool training, bool pooled, double eps) {
   const Tensor& x = check.x;
@@ -35,20 +38,20 @@ void check_statistics(const Check& check, const MaybeTensor& mean, const MaybeTe
                     ": running_mean and running_var must be given together");
   check.along("running_mean", mean, 1);
   check.along("running_var", variance, 1);
-  if (has(batches)) check.exactly("num_batches_tracked", *batches, {}, at::kLong);
+  check_counter(check, batches);
 }
 
 // Without the residual the activation's input cannot be recomputed, and a bit is cheaper to keep.
 // Beside dropout's bit it is free.
 bool gate_in_mask(const Epilogue& e, const MaybeTensor& residual) {
-  return e.parsed_activation().is_gate() && (e.p > 0 || has(residual));
+  return e.activation.is_gate() && (e.p > 0 || has(residual));
 }
 
 at::ScalarType arithmetic_type(at::ScalarType type) { return is_16_bit(type) ? at::kFloat : type; }
 
 // The arguments that both passes read, dense, and alive until the launch.
 struct Inputs {
-  Held x, weight, bias, residual, path;
+  DenseInput x, weight, bias, residual, path;
 
   Inputs(const Layout& layout, at::ScalarType type, const Tensor& x, const MaybeTensor& weight,
          const MaybeTensor& bias, const MaybeTensor& residual, const MaybeTensor& path,
@@ -69,7 +72,7 @@ struct Inputs {
             .bias = input(*bias),
             .residual = input(*residual),
             .statistics = statistics,
-            .activation = e.parsed_activation(),
+            .activation = e.activation,
             .mask = mask,
             .path = e.drop_path({kName, *x}, layout, *path),
             .pool = pool};
@@ -103,10 +106,10 @@ int64_t* counter(const MaybeTensor& batches) {
 
 // Counts the batch, and returns this rank's row of the forward pass; see Pool.
 Tensor moments(const Tensor& x, const MaybeTensor& batches, at::IntArrayRef dim_order) {
-  const Epilogue e{dim_order, "none", 0, 0, 0, true};
+  const Epilogue e{.dim_order = at::DimVector(dim_order)};
   const Check check{kName, x};
-  check_inputs(check, {}, {}, {}, e);
-  check_statistics(check, {}, {}, batches, true, true, 1);
+  check_inputs(check, /*weight=*/{}, /*bias=*/{}, /*residual=*/{}, e);
+  check_counter(check, batches);
   const Layout layout(x, dim_order);
   const Tensor own = empty_row(x, at::kDouble);
   if (x.is_meta()) return own;
@@ -114,8 +117,12 @@ Tensor moments(const Tensor& x, const MaybeTensor& batches, at::IntArrayRef dim_
     if (counter(batches)) batches->add_(1);
     return own.zero_();
   }
-  const Inputs inputs(layout, x.scalar_type(), x, {}, {}, {}, {});
-  BatchNormForward call{inputs.describe(layout, e, true, {}, {}, {writable<double>(own)})};
+  const DenseInput dense_x = layout.arrange(x, x.scalar_type());
+  BatchNormForward call{{.numel = x.numel(),
+                         .channels = layout.axis(1),
+                         .training = true,
+                         .x = input(*dense_x),
+                         .pool = {.own = writable<double>(own)}}};
   call.batches = counter(batches);
   call.eps = 1;
   Launcher(x.device()).run(&Backend::batch_norm_forward, call);
@@ -127,55 +134,63 @@ Tensor moments(const Tensor& x, const MaybeTensor& batches, at::IntArrayRef dim_
 // `pooled` is what moments() returned on every rank. The statistics, and a ReLU's gate in the mask,
 // are kept only `for_backward`, and the weight and the bias beside them only `with_affine`.
 std::tuple<Tensor, Tensor, Tensor> forward(
-    const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
-    const MaybeTensor& batches, const MaybeTensor& fixed_mean, const MaybeTensor& fixed_var,
-    const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& residual,
-    const MaybeTensor& key, const MaybeTensor& path, const MaybeTensor& pooled,
-    std::optional<double> momentum, double eps, FASTREG_EPILOGUE_PARAMETERS, bool for_backward,
+    const Epilogue& e, const Tensor& x, const MaybeTensor& running_mean,
+    const MaybeTensor& running_var, const MaybeTensor& batches, const MaybeTensor& fixed_mean,
+    const MaybeTensor& fixed_var, const MaybeTensor& weight, const MaybeTensor& bias,
+    const MaybeTensor& residual, const MaybeTensor& key, const MaybeTensor& path,
+    const MaybeTensor& pooled, std::optional<double> momentum, double eps, bool for_backward,
     bool with_affine) {
-  const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
   const Check check{kName, x};
-  const bool training = !has(fixed_mean), gate = for_backward && gate_in_mask(e, residual);
+  const bool training = !has(fixed_mean);
+  const bool gate = for_backward && gate_in_mask(e, residual);
   const MaybeTensor& mean = training ? running_mean : fixed_mean;
   const MaybeTensor& variance = training ? running_var : fixed_var;
   check_inputs(check, weight, bias, residual, e);
   check_statistics(check, mean, variance, batches, training, has(pooled), eps);
   const c10::SymInt ranks = has(pooled) && pooled->dim() ? pooled->sym_size(0) / 3 : 0;
   if (has(pooled)) check.exactly("pooled", *pooled, {3 * ranks, x.sym_size(1)}, at::kDouble);
-  const Layout layout(x, dim_order);
+  const Layout layout(x, e.dim_order);
   const at::ScalarType type = promoted(x, x.scalar_type(), residual);
   const Tensor y = layout.empty(type);
   const Tensor statistics =
       for_backward ? allocate(x, arithmetic_type(type), {saved_rows(with_affine), x.sym_size(1)})
                    : Tensor();
-  const Tensor bits = Epilogue::empty_mask(x, p > 0 || gate);
+  const Tensor bits = Epilogue::empty_mask(x, e.p > 0 || gate);
   if (x.is_meta()) return {y, statistics, bits};
   if (x.numel() == 0) {
     if (!has(pooled) && counter(batches)) batches->add_(1);
     if (has(pooled) && x.size(1) > 0) {  // the running statistics follow the other ranks' batches
-      forward(x.new_zeros({1, x.size(1)}), running_mean, running_var, batches, {}, {}, {}, {}, {},
-              {}, {}, pooled, momentum, eps, {0, 1}, "none", 0, 0, 0, true, false, false);
+      forward({.dim_order = {0, 1}}, x.new_zeros({1, x.size(1)}), running_mean, running_var,
+              batches,
+              /*fixed_mean=*/{}, /*fixed_var=*/{}, /*weight=*/{}, /*bias=*/{}, /*residual=*/{},
+              /*key=*/{}, /*path=*/{}, pooled, momentum, eps, /*for_backward=*/false,
+              /*with_affine=*/false);
     }
     return {y, zeroed(statistics), bits};
   }
 
   const bool updates = training && has(mean) && !in_backward();
-  if (updates) at::assert_no_internal_overlap(*mean), at::assert_no_internal_overlap(*variance);
+  if (updates) {
+    at::assert_no_internal_overlap(*mean);
+    at::assert_no_internal_overlap(*variance);
+  }
   const Inputs inputs(layout, type, x, weight, bias, residual, path, *only_if(!training, y));
-  const Held dense_mean = contiguous(only_if(updates || !training, mean));
-  const Held dense_variance = contiguous(only_if(updates || !training, variance));
-  const Held dense_key = contiguous(key), rows = contiguous(pooled);
-  int64_t* const count = counter(batches);
-  Launcher(x.device())
-      .run(&Backend::batch_norm_forward,
-           {inputs.describe(layout, e, training, output(statistics),
-                            e.forward_mask(check, bits, *dense_key, gate),
-                            {nullptr, readable<double>(*rows), ranks.expect_int()}),
-            /*running_mean=*/updates ? output(*dense_mean) : input(*dense_mean),
-            /*running_var=*/updates ? output(*dense_variance) : input(*dense_variance),
-            /*batches=*/count,
-            /*cumulative=*/!momentum && count, momentum.value_or(0), eps, output(y),
-            /*affine=*/for_backward && with_affine ? from_row(statistics, kWeightRow) : Array{}});
+  const DenseInput dense_mean = contiguous(only_if(updates || !training, mean));
+  const DenseInput dense_variance = contiguous(only_if(updates || !training, variance));
+  const DenseInput dense_key = contiguous(key);
+  const DenseInput rows = contiguous(pooled);
+  const Mask mask = e.forward_mask(check, bits, *dense_key, gate);
+  const Pool pool{.all = readable<double>(*rows), .ranks = ranks.expect_int()};
+  BatchNormForward call{inputs.describe(layout, e, training, output(statistics), mask, pool)};
+  call.running_mean = updates ? output(*dense_mean) : input(*dense_mean);
+  call.running_var = updates ? output(*dense_variance) : input(*dense_variance);
+  call.batches = counter(batches);
+  call.cumulative = !momentum && call.batches;
+  call.momentum = momentum.value_or(0);
+  call.eps = eps;
+  call.y = output(y);
+  if (for_backward && with_affine) call.affine = from_row(statistics, kWeightRow);
+  Launcher(x.device()).run(&Backend::batch_norm_forward, call);
   if (updates && !dense_mean->is_same(*mean)) mean->copy_(*dense_mean);
   if (updates && !dense_variance->is_same(*variance)) variance->copy_(*dense_variance);
   return {y, statistics, bits};
@@ -187,12 +202,11 @@ std::tuple<Tensor, Tensor, Tensor> forward(
 // absent.
 template <bool kShares>
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
-    const Tensor& grad, const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias,
-    const MaybeTensor& residual, const Tensor& statistics, const MaybeTensor& mask,
-    const MaybeTensor& path, const MaybeTensor& pooled, bool training, double /*eps*/,
-    std::string_view /*group*/, std::array<bool, 4> wanted, FASTREG_EPILOGUE_PARAMETERS,
+    const Epilogue& e, const Tensor& grad, const Tensor& x, const MaybeTensor& weight,
+    const MaybeTensor& bias, const MaybeTensor& residual, const Tensor& statistics,
+    const MaybeTensor& mask, const MaybeTensor& path, const MaybeTensor& pooled, bool training,
+    double /*eps*/, std::string_view /*group*/, std::array<bool, 4> wanted,
     std::optional<at::ScalarType> bias_type) {
-  const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
   const Check check{kName, x};
   const at::ScalarType type = grad.scalar_type();
   check_inputs(check, weight, bias, residual, e);
@@ -200,25 +214,30 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   check.shape("grad", grad, x.sym_sizes());
   check.exactly("statistics", statistics, {saved_rows(has_affine(statistics)), x.sym_size(1)},
                 arithmetic_type(type));
-  const Layout layout(x, dim_order);
+  const Layout layout(x, e.dim_order);
   if (has(bias)) bias_type = bias->scalar_type();
   if (has(pooled)) check.exactly("pooled", *pooled, {3, x.sym_size(1)}, at::kDouble);
-  // One pass writes the gradients of x and of the residual.
-  const Tensor first = kShares                  ? empty_row(x, at::kDouble)
-                       : wanted[0] || wanted[3] ? layout.empty(type)
-                                                : Tensor();
-  const Tensor grad_residual = wanted[3] && !kShares ? layout.empty(type) : Tensor();
+  const auto [x_wanted, weight_wanted, bias_wanted, residual_wanted] = wanted;
+  Tensor first;
+  if (kShares) {
+    first = empty_row(x, at::kDouble);
+  } else if (x_wanted || residual_wanted) {  // one pass writes both gradients
+    first = layout.empty(type);
+  }
+  const Tensor grad_residual = residual_wanted && !kShares ? layout.empty(type) : Tensor();
   const Tensor grad_weight =
-      wanted[1] && has(weight) ? allocate(x, weight->scalar_type(), x.sym_size(1)) : Tensor();
+      weight_wanted && has(weight) ? allocate(x, weight->scalar_type(), x.sym_size(1)) : Tensor();
   const Tensor grad_bias =
-      wanted[2] && bias_type ? allocate(x, *bias_type, x.sym_size(1)) : Tensor();
+      bias_wanted && bias_type ? allocate(x, *bias_type, x.sym_size(1)) : Tensor();
   if (grad_bias.defined()) check.floating("bias", grad_bias);
   if (x.is_meta()) return {first, grad_weight, grad_bias, grad_residual};
   if (x.numel() == 0) return {zeroed(first), zeroed(grad_weight), zeroed(grad_bias), grad_residual};
 
   const Inputs inputs(layout, type, x, weight, bias, residual, path);
-  const Held dense_grad = layout.arrange(grad, type), total = contiguous(pooled);
-  const Held dense_statistics = contiguous(statistics), bits = contiguous(mask);
+  const DenseInput dense_grad = layout.arrange(grad, type);
+  const DenseInput total = contiguous(pooled);
+  const DenseInput dense_statistics = contiguous(statistics);
+  const DenseInput bits = contiguous(mask);
   const Pool pool =
       kShares ? Pool{writable<double>(first)} : Pool{nullptr, readable<double>(*total)};
   BatchNorm shared = inputs.describe(layout, e, training || kShares || has(pooled),
@@ -228,87 +247,92 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
     shared.weight = from_row(*dense_statistics, kWeightRow);
     shared.bias = from_row(*dense_statistics, kBiasRow);
   }
-  Launcher(x.device())
-      .run(&Backend::batch_norm_backward,
-           {shared, input(*dense_grad), kShares ? Array{} : output(first), output(grad_residual),
-            output(grad_weight), output(grad_bias)});
+  BatchNormBackward call{shared};
+  call.grad_y = input(*dense_grad);
+  if (!kShares) call.grad_x = output(first);
+  call.grad_residual = output(grad_residual);
+  call.grad_weight = output(grad_weight);
+  call.grad_bias = output(grad_bias);
+  Launcher(x.device()).run(&Backend::batch_norm_backward, call);
   return {first, grad_weight, grad_bias, grad_residual};
 }
+
+using GradientsOp = KernelOp<backward<false>>;
+using SumsOp = KernelOp<backward<true>>;
 
 // It does not save the output, the bias or the running statistics, so they may change before it
 // runs.
 struct Backward {
   static constexpr const char* kName = "fastreg::BatchNormBackward";
-  static constexpr size_t kInputs = 4, kSaved = 6;
+  static constexpr size_t kOutputs = 1, kInputs = 4, kSaved = 6;
+  enum Input { kX, kWeight, kBias, kResidual };
 
-  static variable_list backward(const Tensor& given, std::array<bool, kInputs> wanted,
-                                const std::array<MaybeTensor, kSaved>& saved,
-                                at::ArrayRef<c10::IValue> options, const edge_list& edges) {
-    using Signature = decltype(batch_norm_op::backward<false>);
-    static const auto kernel = find_op<Signature>("fastreg::_batch_norm_backward");
-    static const auto reference = find_op<Signature>("fastreg::_batch_norm_backward_reference");
-    const auto& [x, saved_weight, residual, statistics, mask, path] = saved;
-    const bool training = options[0].toBool();
-    const double eps = options[1].toDouble();
-    const std::string_view group = options[2].isNone() ? "" : options[2].toStringView();
+  Epilogue epilogue;
+  bool training;
+  double eps;
+  std::string group;
+  at::ScalarType y_type;
+  std::optional<at::ScalarType> bias_type;
+
+  auto key() const { return std::tuple(epilogue.key(), training, eps, group, y_type, bias_type); }
+
+  variable_list backward(const BackwardCall<kInputs, kSaved>& call) const {
+    const auto& [x, saved_weight, residual, statistics, mask, path] = call.saved;
+    const Tensor& given = call.grads[0];
     variable_list result(kInputs);
     if (!given.defined() && group.empty()) return result;
     // The other ranks wait for this one's sums, even if they are zero.
-    const Tensor grad = given.defined() ? given : at::zeros_like(*x, options[3].toScalarType());
-    at::DimVector order;
-    const Epilogue e = Epilogue::restore(options.slice(5), order);
-    const auto bias_type = options[4].toOptional<at::ScalarType>();
-    MaybeTensor weight = saved_weight, bias;
-    if (needs_reference(grad) && has_affine(*statistics)) {
-      weight = with_gradient_edge((*statistics)[kWeightRow], edges[1]);
-      bias = with_gradient_edge((*statistics)[kBiasRow], edges[2]);
-    } else if (needs_reference(grad) && bias_type) {  // no gradient depends on its values
-      bias = with_gradient_edge(at::zeros_like((*statistics)[0]), edges[2]);
+    const Tensor grad = given.defined() ? given : at::zeros_like(*x, y_type);
+    const bool differentiable = needs_reference(grad);
+    MaybeTensor weight = saved_weight;
+    MaybeTensor bias;
+    if (differentiable && has_affine(*statistics)) {
+      weight = with_gradient_edge((*statistics)[kWeightRow], call.edges[kWeight]);
+      bias = with_gradient_edge((*statistics)[kBiasRow], call.edges[kBias]);
+    } else if (differentiable && bias_type) {  // no gradient depends on its values
+      bias = with_gradient_edge(at::zeros_like((*statistics)[0]), call.edges[kBias]);
     }
     // With nothing after the addition, the residual's gradient is the incoming one.
-    const bool passes_through = !mask && !residual && std::exchange(wanted[3], false);
+    std::array<bool, kInputs> wanted = call.wanted;
+    const bool passes_through = !mask && !residual && std::exchange(wanted[kResidual], false);
 
-    const auto run = [&](const auto& op, const MaybeTensor& pooled, std::array<bool, 4> which) {
-      return call_backward(op, reference, grad, *x, weight, bias, residual, *statistics, mask, path,
-                           pooled, training, eps, group, which, FASTREG_EPILOGUE_FIELDS(e.),
-                           bias_type);
+    const auto run = [&]<class Op>(Op, const MaybeTensor& pooled, std::array<bool, kInputs> which) {
+      return Op::call_backward(differentiable, epilogue, grad, *x, weight, bias, residual,
+                               *statistics, mask, path, pooled, training, eps, group, which,
+                               bias_type);
     };
-    if (group.empty() || !wanted[0] || needs_reference(grad)) {
-      std::tie(result[0], result[1], result[2], result[3]) = run(kernel, {}, wanted);
+    if (group.empty() || !wanted[kX] || differentiable) {
+      std::tie(result[kX], result[kWeight], result[kBias], result[kResidual]) =
+          run(GradientsOp{}, /*pooled=*/{}, wanted);
     } else {  // the parameters' gradients stay this rank's own, as in any other layer
-      static const auto sums = find_op<Signature>("fastreg::_batch_norm_sums");
       Tensor row;
-      std::tie(row, result[1], result[2], std::ignore) = run(sums, {}, wanted);
-      std::tie(result[0], std::ignore, std::ignore, result[3]) =
-          run(kernel, all_reduce(row, group), {true, false, false, wanted[3]});
+      std::tie(row, result[kWeight], result[kBias], std::ignore) =
+          run(SumsOp{}, /*pooled=*/{}, wanted);
+      std::tie(result[kX], std::ignore, std::ignore, result[kResidual]) =
+          run(GradientsOp{}, all_reduce(row, group), {true, false, false, wanted[kResidual]});
     }
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (!wanted[i]) result[i].reset();
     }
-    if (passes_through) result[3] = grad;
+    if (passes_through) result[kResidual] = grad;
     return result;
   }
 };
 
-}  // namespace batch_norm_op
-
-Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
-                  const MaybeTensor& batches, const MaybeTensor& weight, const MaybeTensor& bias,
-                  const MaybeTensor& residual, bool training, std::optional<double> momentum,
-                  double eps, FASTREG_EPILOGUE_PARAMETERS, MaybeGenerator generator,
-                  std::string_view group, int64_t ranks) {
-  using namespace batch_norm_op;
-  static const auto kernel = find_op<decltype(forward)>("fastreg::_batch_norm_forward");
+// In training, statistics are pooled over the `ranks` of the process group named `group`, if any.
+Tensor batch_norm(const Epilogue& e, const Tensor& x, const MaybeTensor& running_mean,
+                  const MaybeTensor& running_var, const MaybeTensor& batches,
+                  const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& residual,
+                  bool training, std::optional<double> momentum, double eps, std::string_view group,
+                  int64_t ranks, MaybeGenerator generator) {
   if (has(batches) && batches->is_floating_point()) {  // as Module.type() leaves it
     const Tensor before = batches->to(at::kLong);
     const Tensor after = before.clone();
-    const Tensor y =
-        batch_norm(x, running_mean, running_var, after, weight, bias, residual, training, momentum,
-                   eps, FASTREG_EPILOGUE_FIELDS(), generator, group, ranks);
+    const Tensor y = batch_norm(e, x, running_mean, running_var, after, weight, bias, residual,
+                                training, momentum, eps, group, ranks, generator);
     batches->add_(after.sub(before));
     return y;
   }
-  const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
   const Check check{kName, x};
   check_inputs(check, weight, bias, residual, e);  // before the generator moves
   if (!training) group = "";
@@ -317,55 +341,66 @@ Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeT
               ": not differentiable with respect to running_mean and running_var");
 
   const Draws draws = e.draw(x, generator);
-  const MaybeTensor none;
   MaybeTensor pooled;
   if (!group.empty()) {
-    static const auto own = find_op<decltype(moments)>("fastreg::_batch_norm_moments");
-    pooled = all_gather(call_kernel(own, x, batches, dim_order), group, ranks);
+    pooled = all_gather(KernelOp<moments>::call(x, batches, e.dim_order), group, ranks);
   }
-  const bool history = needs_grad({x, weight, bias, residual});
-  const bool recomputes = e.parsed_activation().kind && !gate_in_mask(e, residual);
+  const bool for_backward = needs_grad({x, weight, bias, residual});
+  const bool recomputes = e.activation.kind && !gate_in_mask(e, residual);
   const bool with_affine = recomputes && (has(weight) || has(bias));
-  const auto [y, statistics, mask] =
-      call_kernel(kernel, x, training ? running_mean : none, training ? running_var : none,
-                  training ? batches : none, training ? none : running_mean,
-                  training ? none : running_var, weight, bias, residual, draws.key, draws.path,
-                  pooled, momentum, eps, FASTREG_EPILOGUE_FIELDS(), history, with_affine);
-  if (history) {
-    History<Backward>::attach(
-        y, {x, weight, bias, residual},
-        {x, weight, only_if(recomputes, residual), statistics, mask, draws.path},
-        e.save(training, eps, group.empty() ? c10::IValue() : group, y.scalar_type(),
-               has(bias) ? bias->scalar_type() : c10::IValue()));
-  }
+  const MaybeTensor none;
+  const auto moving = [&](const MaybeTensor& t) -> auto& { return training ? t : none; };
+  const auto fixed = [&](const MaybeTensor& t) -> auto& { return training ? none : t; };
+  const auto [y, statistics, mask] = KernelOp<forward>::call(
+      e, x, moving(running_mean), moving(running_var), moving(batches), fixed(running_mean),
+      fixed(running_var), weight, bias, residual, draws.key, draws.path, pooled, momentum, eps,
+      for_backward, with_affine);
+  if (!for_backward) return y;
+  BackwardNode<Backward>::attach(
+      {.epilogue = e,
+       .training = training,
+       .eps = eps,
+       .group = std::string(group),
+       .y_type = y.scalar_type(),
+       .bias_type = has(bias) ? std::optional(bias->scalar_type()) : std::nullopt},
+      {.outputs = {y},
+       .inputs = {x, weight, bias, residual},
+       .saved = {x, weight, only_if(recomputes, residual), statistics, mask, draws.path}});
   return y;
 }
 
-TORCH_LIBRARY_FRAGMENT(fastreg, m) {
-  m.def(
-      "batch_norm(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
-      "Tensor(c!)? batches, Tensor? weight, Tensor? bias, Tensor? residual, bool training, "
-      "float? momentum, float eps, " FASTREG_EPILOGUE_SCHEMA
-      ", Generator? generator, str group, int ranks) -> Tensor",
-      &batch_norm, {at::Tag::nondeterministic_seeded});
-  define_kernel(
-      m, "_batch_norm_forward",
-      "(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
-      "Tensor(c!)? batches, Tensor? fixed_mean, Tensor? fixed_var, Tensor? weight, "
-      "Tensor? bias, Tensor? residual, Tensor? key, Tensor? path, Tensor? pooled, float? momentum, "
-      "float eps, " FASTREG_EPILOGUE_SCHEMA
-      ", bool for_backward=True, bool with_affine=False) -> (Tensor, Tensor, Tensor)",
-      TORCH_FN(batch_norm_op::forward));
-  define_kernel(m, "_batch_norm_moments",
-                "(Tensor x, Tensor(a!)? batches, int[] dim_order) -> Tensor",
-                TORCH_FN(batch_norm_op::moments));
-  const char* const backward =
-      "(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor statistics, "
-      "Tensor? mask, Tensor? path, Tensor? pooled, bool training, float eps, str group, "
-      "bool[4] wanted, " FASTREG_EPILOGUE_SCHEMA
-      ", ScalarType? bias_type=None) -> (Tensor, Tensor, Tensor, Tensor)";
-  define_backward(m, "_batch_norm_backward", backward, TORCH_FN(batch_norm_op::backward<false>));
-  define_kernel(m, "_batch_norm_sums", backward, TORCH_FN(batch_norm_op::backward<true>));
+TORCH_LIBRARY_FRAGMENT(fastreg, library) {
+  define_op<batch_norm, &Backend::batch_norm_forward>(
+      library,
+      {.name = "batch_norm",
+       .arguments = "Tensor x, Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, "
+                    "Tensor(c!)? batches=None, Tensor? weight=None, Tensor? bias=None, "
+                    "Tensor? residual=None, bool training=False, float? momentum=None, "
+                    "float eps=1e-5, str group='', int ranks=1, Generator? generator=None",
+       .results = "Tensor"},
+      {at::Tag::nondeterministic_seeded});
+  KernelOp<forward>::define(
+      library,
+      {.name = "_batch_norm_forward",
+       .arguments = "Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
+                    "Tensor(c!)? batches, Tensor? fixed_mean, Tensor? fixed_var, Tensor? weight, "
+                    "Tensor? bias, Tensor? residual, Tensor? key, Tensor? path, Tensor? pooled, "
+                    "float? momentum, float eps, bool for_backward, bool with_affine",
+       .results = "(Tensor, Tensor, Tensor)"});
+  KernelOp<moments>::define(library, {.name = "_batch_norm_moments",
+                                      .arguments = "Tensor x, Tensor(a!)? batches, int[] dim_order",
+                                      .results = "Tensor"});
+  Schema backward{
+      .name = "_batch_norm_backward",
+      .arguments =
+          "Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, "
+          "Tensor statistics, Tensor? mask, Tensor? path, Tensor? pooled, bool training, "
+          "float eps, str group, bool[4] wanted, ScalarType? bias_type",
+      .results = "(Tensor, Tensor, Tensor, Tensor)"};
+  GradientsOp::define_backward(library, backward);
+  backward.name = "_batch_norm_sums";
+  SumsOp::define(library, backward);
 }
 
+}  // namespace batch_norm_op
 }  // namespace fastreg::ops

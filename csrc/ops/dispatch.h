@@ -1,4 +1,7 @@
-// How ops are registered with torch and reach their kernel ops.
+// How ops are registered with torch, and how they reach their kernel ops.
+//
+// A public op checks, draws, calls its kernel op and attaches a backward node. A kernel op arranges
+// its inputs, allocates and launches. Tracers see through the first, and record the second.
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -6,9 +9,41 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
-#include "ops/tensors.h"
+#include "ops/eager.h"
 
 namespace fastreg::ops {
+
+// A function as its schema has it. A schema has no structs, so a header that defines one for
+// arguments specialises this to spread its fields.
+template <auto kFunction>
+struct Flat {
+  static constexpr auto kFlat = kFunction;
+  static constexpr const char* kMoreArguments = "";
+
+  template <class Op, class... Arguments>
+  static auto call(const Op& op, Arguments&&... arguments) {
+    return op.call(std::forward<Arguments>(arguments)...);
+  }
+};
+
+struct Schema {
+  std::string name;
+  const char* arguments;
+  const char* results;
+
+  template <auto kFunction>
+  std::string text() const {
+    return name + "(" + arguments + Flat<kFunction>::kMoreArguments + ") -> " + results;
+  }
+};
+
+// Defines torch.ops.fastreg.<name>, and the function of that name in the Python module. The op is
+// served on the devices that have `kKernel`.
+template <auto kFunction, auto kKernel>
+void define_op(torch::Library& library, const Schema& schema, std::vector<at::Tag> tags = {}) {
+  library.def(schema.text<kFunction>().c_str(), Flat<kFunction>::kFlat, tags);
+  define_eager<Flat<kFunction>::kFlat, kKernel>(schema.name, /*schema_name=*/schema.name);
+}
 
 // A kernel's result has no history, batch dimension or tangent, so a backward pass that needs one
 // runs the reference.
@@ -20,40 +55,50 @@ inline bool needs_reference(const Tensor& grad) {
          grad._fw_grad(0).defined();
 }
 
-template <class F>
-auto find_op(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<F>();
-}
-
-// Kernel ops go through the dispatcher, where tracers and the profiler see them.
-template <class Op, class... Args>
-auto call_kernel(const Op& op, Args&&... args) {
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const at::NoGradGuard no_grad;
-  return op.call(std::forward<Args>(args)...);
-}
-
-template <class Op, class... Args>
-auto call_backward(const Op& kernel, const Op& reference, const Tensor& grad, Args&&... args) {
-  return needs_reference(grad) ? reference.call(grad, std::forward<Args>(args)...)
-                               : call_kernel(kernel, grad, std::forward<Args>(args)...);
-}
-
 // One function serves every device, and fake tensors too: it checks and allocates with symbolic
 // sizes, and returns before the launch if its input is on the meta device.
-template <class F>
-void define_kernel(torch::Library& m, const std::string& name, const char* signature, F kernel) {
-  m.def((name + signature).c_str());
-  m.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, kernel));
-  m.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd,
-                                       torch::autograd::autogradNotImplementedFallback()));
-}
+template <auto kFunction>
+class KernelOp {
+  using Signature = std::remove_pointer_t<std::decay_t<decltype(Flat<kFunction>::kFlat)>>;
+  using Handle = c10::TypedOperatorHandle<Signature>;
 
-// Also declares `name`_reference, which fastreg/reference/_backward.py implements.
-template <class F>
-void define_backward(torch::Library& m, const std::string& name, const char* signature, F kernel) {
-  define_kernel(m, name, signature, kernel);
-  m.def((name + "_reference" + signature).c_str());
-}
+ public:
+  static void define(torch::Library& library, const Schema& schema) {
+    const char* const name = schema.name.c_str();
+    library.def(schema.text<kFunction>().c_str());
+    library.impl(name, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
+                                       TORCH_FN(Flat<kFunction>::kFlat)));
+    library.impl(name, torch::dispatch(c10::DispatchKey::Autograd,
+                                       torch::autograd::autogradNotImplementedFallback()));
+    kernel_ = find(schema.name);
+  }
+
+  // Also declares <name>_reference, which the op's description in Python implements.
+  static void define_backward(torch::Library& library, Schema schema) {
+    define(library, schema);
+    schema.name += "_reference";
+    library.def(schema.text<kFunction>().c_str());
+    reference_ = find(schema.name);
+  }
+
+  // Through the dispatcher, where tracers and the profiler see it.
+  template <class... Arguments>
+  static auto call(Arguments&&... arguments) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const at::NoGradGuard no_grad;
+    return Flat<kFunction>::call(*kernel_, std::forward<Arguments>(arguments)...);
+  }
+
+  template <class... Arguments>
+  static auto call_backward(bool differentiable, Arguments&&... arguments) {
+    if (!differentiable) return call(std::forward<Arguments>(arguments)...);
+    return Flat<kFunction>::call(*reference_, std::forward<Arguments>(arguments)...);
+  }
+
+ private:
+  static Handle find(const std::string& name) { return find_op(name).typed<Signature>(); }
+
+  static inline constinit std::optional<Handle> kernel_, reference_;
+};
 
 }  // namespace fastreg::ops

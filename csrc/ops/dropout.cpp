@@ -1,11 +1,15 @@
 // y = residual + drop_path(dropout(activation(x + bias)))
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
-#include "ops/dispatch.h"
-#include "ops/ops.h"
+#include "ops/epilogue.h"
 
 namespace fastreg::ops {
 namespace dropout_op {
+
+// As users call it.
+const char* name_of(const Epilogue& e) {
+  return e.path_p > 0 && e.p == 0 ? "fastreg.drop_path" : "fastreg.dropout";
+}
 
 void check_arguments(const Check& check, const MaybeTensor& bias, const MaybeTensor& residual,
                      const Epilogue& e) {
@@ -27,29 +31,30 @@ at::ScalarType kernel_input_type(at::ScalarType x, at::ScalarType y) {
 std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
                                        const MaybeTensor& residual, const Draws& draws,
                                        const Epilogue& e, bool for_backward, Tensor y) {
-  const Check check{"fastreg.dropout", x};
+  const Check check{name_of(e), x};
   check_arguments(check, bias, residual, e);
   const Layout layout(x, e.dim_order);
-  const Activation activation = e.parsed_activation();
   const at::ScalarType type = result_type(x, bias, residual);
   if (!y.defined()) y = layout.empty(type);
-  const bool gate = for_backward && activation.is_gate();
+  const bool gate = for_backward && e.activation.is_gate();
   const Tensor bits = Epilogue::empty_mask(x, e.p > 0 || gate);
   if (x.is_meta() || x.numel() == 0) return {y, bits};
 
   Launcher launcher(x.device());
+  const bool reads_gaps = launcher.backend_of(&Backend::dropout_forward).reads_gaps;
   const auto [dense_x, gaps] =
-      layout.arrange(x, kernel_input_type(x.scalar_type(), type), y, launcher.reads_gaps());
-  const Held dense_residual = layout.arrange(residual, type);
-  const Held dense_bias = contiguous(bias), path = contiguous(draws.path),
-             key = contiguous(draws.key);
+      layout.arrange(x, kernel_input_type(x.scalar_type(), type), y, reads_gaps);
+  const DenseInput dense_residual = layout.arrange(residual, type);
+  const DenseInput dense_bias = contiguous(bias);
+  const DenseInput path = contiguous(draws.path);
+  const DenseInput key = contiguous(draws.key);
   const Array y_array = output(y);  // first: a copy-on-write x moves when it is y too
   launcher.run(&Backend::dropout_forward,
                {.numel = x.numel(),
                 .x = input(*dense_x),
                 .bias = input(*dense_bias),
                 .bias_axis = has(bias) ? layout.axis(x.dim() - 1) : Axis{},
-                .activation = activation,
+                .activation = e.activation,
                 .mask = e.forward_mask(check, bits, *key, gate),
                 .path = e.drop_path(check, layout, *path),
                 .residual = input(*dense_residual),
@@ -58,61 +63,51 @@ std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const MaybeTensor& bias,
   return {y, bits};
 }
 
-std::tuple<Tensor, Tensor> forward(const Tensor& x, const MaybeTensor& bias,
+std::tuple<Tensor, Tensor> forward(const Epilogue& e, const Tensor& x, const MaybeTensor& bias,
                                    const MaybeTensor& residual, const MaybeTensor& key,
-                                   const MaybeTensor& path, bool for_backward,
-                                   FASTREG_EPILOGUE_PARAMETERS) {
-  return run_forward(x, bias, residual, {key, path}, {FASTREG_EPILOGUE_FIELDS()}, for_backward, {});
+                                   const MaybeTensor& path, bool for_backward) {
+  return run_forward(x, bias, residual, {key, path}, e, for_backward, /*y=*/{});
 }
 
 // Returns the gradients of x, in `x_type`, and of the bias if `bias_type` is given.
-std::tuple<Tensor, Tensor> backward(const Tensor& grad, const MaybeTensor& x,
+std::tuple<Tensor, Tensor> backward(const Epilogue& e, const Tensor& grad, const MaybeTensor& x,
                                     const MaybeTensor& bias, const MaybeTensor& mask,
                                     const MaybeTensor& path, at::ScalarType x_type,
-                                    std::optional<at::ScalarType> bias_type,
-                                    FASTREG_EPILOGUE_PARAMETERS) {
-  const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
+                                    std::optional<at::ScalarType> bias_type) {
   const Check check{"fastreg.apply_mask", grad};
-  const Layout layout(grad, dim_order);
+  const Layout layout(grad, e.dim_order);
   const Tensor grad_x = layout.empty(kernel_input_type(x_type, grad.scalar_type()));
   TORCH_CHECK(!bias_type || grad.dim() > 0, check.op, ": a bias needs at least one dimension");
   const Tensor grad_bias = bias_type ? allocate(grad, *bias_type, grad.sym_size(-1)) : Tensor();
   check_arguments(check, bias, std::nullopt, e);
   if (bias_type) check_arguments(check, grad_bias, std::nullopt, e);
-  const Activation parsed = e.recomputed_activation(has(mask));
-  TORCH_CHECK(has(x) || !parsed.kind, check.op, ": an activation needs the forward input");
+  const Activation recomputed = e.recomputed_activation(has(mask));
+  TORCH_CHECK(has(x) || !recomputed.kind, check.op, ": an activation needs the forward input");
   if (has(x)) check.exactly("x", *x, grad.sym_sizes(), x_type);
   if (grad.is_meta()) return {grad_x, grad_bias};
   if (grad.numel() == 0) return {grad_x, zeroed(grad_bias)};
 
   Launcher launcher(grad.device());
-  const auto [dense_grad, gaps] = layout.arrange(
-      grad, grad.scalar_type(), grad_x, launcher.reads_gaps() && !parsed.kind && !bias_type);
-  const Held dense_x = layout.arrange(x, grad_x.scalar_type());
-  const Held dense_bias = contiguous(bias), bits = contiguous(mask), uniform = contiguous(path);
+  const bool reads_gaps =
+      launcher.backend_of(&Backend::dropout_backward).reads_gaps && !recomputed.kind && !bias_type;
+  const auto [dense_grad, gaps] = layout.arrange(grad, grad.scalar_type(), grad_x, reads_gaps);
+  const DenseInput dense_x = layout.arrange(x, grad_x.scalar_type());
+  const DenseInput dense_bias = contiguous(bias);
+  const DenseInput bits = contiguous(mask);
+  const DenseInput uniform = contiguous(path);
   launcher.run(&Backend::dropout_backward,
                {.numel = grad.numel(),
                 .grad_y = input(*dense_grad),
                 .x = input(*dense_x),
                 .bias = input(*dense_bias),
                 .bias_axis = has(bias) || bias_type ? layout.axis(grad.dim() - 1) : Axis{},
-                .activation = parsed,
+                .activation = recomputed,
                 .mask = e.backward_mask(check, *bits),
                 .path = e.drop_path(check, layout, *uniform),
                 .grad_x = output(grad_x),
                 .grad_bias = output(grad_bias),
                 .gaps = gaps});
   return {grad_x, grad_bias};
-}
-
-const auto& forward_op() {
-  static const auto op = find_op<decltype(forward)>("fastreg::_dropout_forward");
-  return op;
-}
-
-const auto& backward_op() {
-  static const auto op = find_op<decltype(backward)>("fastreg::_dropout_backward");
-  return op;
 }
 
 // A copy of a vector, with no history. On a CPU, clone() would cost a fifth of a small call.
@@ -129,98 +124,92 @@ Tensor snapshot(const Tensor& vector) {
 
 struct Backward {
   static constexpr const char* kName = "fastreg::DropoutBackward";
-  static constexpr size_t kInputs = 3, kSaved = 4;
+  static constexpr size_t kOutputs = 1, kInputs = 3, kSaved = 4;
 
-  static void attach(const Tensor& y, const Tensor& x, const MaybeTensor& bias,
-                     const MaybeTensor& residual, TensorRef mask, const MaybeTensor& path,
-                     const Epilogue& e) {
-    const bool recomputes = e.parsed_activation().is_curve();
+  Epilogue epilogue;
+  at::ScalarType x_type;
+  at::ScalarType bias_type;
+
+  auto key() const { return std::tuple(epilogue.key(), x_type, bias_type); }
+
+  static void attach(const Epilogue& e, const Tensor& y, const Tensor& x, const MaybeTensor& bias,
+                     const MaybeTensor& residual, TensorRef mask, const MaybeTensor& path) {
+    const bool recomputes = e.activation.is_curve();
     // torch would save the sum, and so let the bias change before the backward pass.
     const Tensor bias_copy = recomputes && has(bias) ? snapshot(*bias) : Tensor();
-    History<Backward>::attach(y, {x, bias, residual},
-                              {only_if(recomputes, x), bias_copy, mask, path},
-                              e.save(x.scalar_type(), (has(bias) ? *bias : x).scalar_type()));
+    BackwardNode<Backward>::attach({.epilogue = e,
+                                    .x_type = x.scalar_type(),
+                                    .bias_type = (has(bias) ? *bias : x).scalar_type()},
+                                   {.outputs = {y},
+                                    .inputs = {x, bias, residual},
+                                    .saved = {only_if(recomputes, x), bias_copy, mask, path}});
   }
 
-  static variable_list backward(const Tensor& grad, std::array<bool, kInputs> wanted,
-                                const std::array<MaybeTensor, kSaved>& saved,
-                                at::ArrayRef<c10::IValue> options, const edge_list& edges) {
-    static const auto reference =
-        find_op<decltype(dropout_op::backward)>("fastreg::_dropout_backward_reference");
-    const auto [x_wanted, bias_wanted, residual_wanted] = wanted;
+  variable_list backward(const BackwardCall<kInputs, kSaved>& call) const {
+    const Tensor& grad = call.grads[0];
+    const auto [x_wanted, bias_wanted, residual_wanted] = call.wanted;
     variable_list result(kInputs);
     // The engine casts the residual's gradient, and sums it over broadcast dimensions.
     if (residual_wanted) result[2] = grad;
     if (!grad.defined() || !(x_wanted || bias_wanted)) return result;
 
-    const auto& [x, bias_copy, mask, path] = saved;
+    const auto& [x, bias_copy, mask, path] = call.saved;
+    const bool differentiable = needs_reference(grad);
     const MaybeTensor bias =
-        bias_copy && needs_reference(grad) ? with_gradient_edge(*bias_copy, edges[1]) : bias_copy;
-    at::DimVector order;
-    const Epilogue e = Epilogue::restore(options.slice(2), order);
+        bias_copy && differentiable ? with_gradient_edge(*bias_copy, call.edges[1]) : bias_copy;
+    Epilogue e = epilogue;
     if (!x && !mask && !at::isTensorSubclassLike(grad) && grad.is_non_overlapping_and_dense()) {
       // Nothing saved has a layout, so the gradient keeps its own.
-      std::ranges::stable_sort(order, std::greater(),
+      std::ranges::stable_sort(e.dim_order, std::greater(),
                                [&](int64_t dim) { return grad.stride(dim); });
     }
-    std::tie(result[0], result[1]) = call_backward(
-        backward_op(), reference, grad, x, bias, mask, path, options[0].toScalarType(),
-        bias_wanted ? std::optional(options[1].toScalarType()) : std::nullopt,
-        FASTREG_EPILOGUE_FIELDS(e.));
-    if (!x_wanted) result[0].reset();
-    if (!bias_wanted) result[1].reset();
+    auto [grad_x, grad_bias] = KernelOp<dropout_op::backward>::call_backward(
+        differentiable, e, grad, x, bias, mask, path, x_type,
+        bias_wanted ? std::optional(bias_type) : std::nullopt);
+    if (x_wanted) result[0] = std::move(grad_x);
+    if (bias_wanted) result[1] = std::move(grad_bias);
     return result;
   }
 };
 
 // Returns y and the mask.
-std::tuple<Tensor, Tensor> compute(const Tensor& x, const MaybeTensor& bias,
-                                   const MaybeTensor& residual, const Epilogue& e,
-                                   const MaybeGenerator& generator) {
-  check_arguments({"fastreg.dropout", x}, bias, residual, e);  // before the generator moves
+std::tuple<Tensor, Tensor> compute(const Epilogue& e, const Tensor& x, const MaybeTensor& bias,
+                                   const MaybeTensor& residual, const MaybeGenerator& generator) {
+  check_arguments({name_of(e), x}, bias, residual, e);  // before the generator moves
   const Draws draws = e.draw(x, generator);
-  const bool history = needs_grad({x, bias, residual});
-  auto result = call_kernel(forward_op(), x, bias, residual, draws.key, draws.path, history,
-                            FASTREG_EPILOGUE_FIELDS(e.));
+  const bool for_backward = needs_grad({x, bias, residual});
+  auto result = KernelOp<forward>::call(e, x, bias, residual, draws.key, draws.path, for_backward);
   const auto& [y, mask] = result;
-  if (history) Backward::attach(y, x, bias, residual, mask, draws.path, e);
+  if (for_backward) Backward::attach(e, y, x, bias, residual, mask, draws.path);
   return result;
 }
 
-Epilogue mask_only(at::IntArrayRef dim_order, double p) {
-  return {dim_order, "none", 0, p, 0, true};
+Tensor dropout(const Epilogue& e, const Tensor& x, const MaybeTensor& bias,
+               const MaybeTensor& residual, MaybeGenerator generator) {
+  return std::get<0>(compute(e, x, bias, residual, generator));
 }
 
-}  // namespace dropout_op
-
-Tensor dropout(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& residual,
-               FASTREG_EPILOGUE_PARAMETERS, MaybeGenerator generator) {
-  return std::get<0>(
-      dropout_op::compute(x, bias, residual, {FASTREG_EPILOGUE_FIELDS()}, generator));
-}
-
-Tensor dropout_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& residual,
-                FASTREG_EPILOGUE_PARAMETERS, MaybeGenerator generator) {
-  using namespace dropout_op;
-  const Epilogue e{FASTREG_EPILOGUE_FIELDS()};
-  check_arguments({"fastreg.dropout", x}, bias, residual, e);
-  const bool history = needs_grad({x, bias, residual});
-  torch::autograd::check_inplace(x, history);
+// Eager mode only: a schema that returns its mutated input does not compile.
+Tensor dropout_(const Epilogue& e, const Tensor& x, const MaybeTensor& bias,
+                const MaybeTensor& residual, MaybeGenerator generator) {
+  check_arguments({name_of(e), x}, bias, residual, e);
+  const bool for_backward = needs_grad({x, bias, residual});
+  torch::autograd::check_inplace(x, for_backward);
   const auto in_the_way = [&](const MaybeTensor& t) {
     return has(t) && (t->is_alias_of(x) || is_lazy(*t));
   };
-  if (at::isTensorSubclassLike(x) || is_lazy(x) || x.is_inference() || e.parsed_activation().kind ||
+  if (at::isTensorSubclassLike(x) || is_lazy(x) || x.is_inference() || e.activation.kind ||
       in_the_way(bias) || in_the_way(residual) ||
-      result_type(x, bias, residual) != x.scalar_type() || !Layout(x, dim_order).holds(x)) {
-    return x.copy_(std::get<0>(compute(x, bias, residual, e, generator)));
+      result_type(x, bias, residual) != x.scalar_type() || !Layout(x, e.dim_order).holds(x)) {
+    return x.copy_(dropout(e, x, bias, residual, generator));
   }
   const Draws draws = e.draw(x, generator);
-  const auto [y, mask] = run_forward(x, bias, residual, draws, e, history, x.tensor_data());
+  const auto [y, mask] = run_forward(x, bias, residual, draws, e, for_backward, x.tensor_data());
   // A view renews its history when it sees a new version, so the version must change after the old
   // history has been read.
-  if (history) Backward::attach(y, x, bias, residual, mask, draws.path, e);
+  if (for_backward) Backward::attach(e, y, x, bias, residual, mask, draws.path);
   torch::autograd::increment_version(x);
-  if (history) {
+  if (for_backward) {
     torch::autograd::impl::rebase_history(x, torch::autograd::impl::gradient_edge(y));
   }
   return x;
@@ -228,42 +217,55 @@ Tensor dropout_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& res
 
 std::tuple<Tensor, Tensor> dropout_with_mask(const Tensor& x, at::IntArrayRef dim_order, double p,
                                              MaybeGenerator generator) {
-  return dropout_op::compute(x, {}, {}, dropout_op::mask_only(dim_order, p), generator);
+  const Epilogue e{.dim_order = at::DimVector(dim_order), .p = p};
+  return compute(e, x, /*bias=*/{}, /*residual=*/{}, generator);
 }
 
 // Dropout is its own adjoint, so its backward kernel applies a mask that exists.
 Tensor apply_mask(const Tensor& x, const MaybeTensor& mask, c10::SymIntArrayRef shape,
                   at::IntArrayRef dim_order, double p) {
-  using namespace dropout_op;
   TORCH_CHECK(x.sym_sizes() == shape, "fastreg.apply_mask: input must have the mask's shape (",
               c10::Join(", ", shape), "), got (", c10::Join(", ", x.sym_sizes()), ")");
-  const Epilogue e = mask_only(dim_order, p);
+  const Epilogue e{.dim_order = at::DimVector(dim_order), .p = p};
   const MaybeTensor none;
-  Tensor y = std::get<0>(call_kernel(backward_op(), x, none, none, mask, none, x.scalar_type(),
-                                     std::nullopt, FASTREG_EPILOGUE_FIELDS(e.)));
-  if (needs_grad({x})) Backward::attach(y, x, none, none, mask, none, e);
+  Tensor y = std::get<0>(KernelOp<backward>::call(e, /*grad=*/x, /*x=*/none, /*bias=*/none, mask,
+                                                  /*path=*/none, x.scalar_type(),
+                                                  /*bias_type=*/std::nullopt));
+  if (needs_grad({x}))
+    Backward::attach(e, y, x, /*bias=*/none, /*residual=*/none, mask, /*path=*/none);
   return y;
 }
 
-TORCH_LIBRARY_FRAGMENT(fastreg, m) {
-  m.def("dropout(Tensor x, Tensor? bias, Tensor? residual, " FASTREG_EPILOGUE_SCHEMA
-        ", Generator? generator) -> Tensor",
-        &dropout, {at::Tag::nondeterministic_seeded});
-  m.def(
-      "dropout_with_mask(Tensor x, int[] dim_order, float p, Generator? generator) -> "
-      "(Tensor, Tensor)",
-      &dropout_with_mask, {at::Tag::nondeterministic_seeded});
-  m.def("apply_mask(Tensor x, Tensor? mask, SymInt[] shape, int[] dim_order, float p) -> Tensor",
-        &apply_mask);
-  define_kernel(m, "_dropout_forward",
-                "(Tensor x, Tensor? bias, Tensor? residual, Tensor? key, Tensor? "
-                "path, bool for_backward, " FASTREG_EPILOGUE_SCHEMA ") -> (Tensor, Tensor)",
-                TORCH_FN(dropout_op::forward));
-  define_backward(m, "_dropout_backward",
-                  "(Tensor grad, Tensor? x, Tensor? bias, Tensor? mask, Tensor? path, "
-                  "ScalarType x_type, ScalarType? bias_type, " FASTREG_EPILOGUE_SCHEMA
-                  ") -> (Tensor, Tensor)",
-                  TORCH_FN(dropout_op::backward));
+TORCH_LIBRARY_FRAGMENT(fastreg, library) {
+  constexpr auto kKernel = &Backend::dropout_forward;
+  define_op<dropout, kKernel>(
+      library,
+      {.name = "dropout",
+       .arguments = "Tensor x, Tensor? bias=None, Tensor? residual=None, Generator? generator=None",
+       .results = "Tensor"},
+      {at::Tag::nondeterministic_seeded});
+  define_eager<Flat<dropout_>::kFlat, kKernel>("dropout_", /*schema_name=*/"dropout");
+  define_op<dropout_with_mask, kKernel>(
+      library,
+      {.name = "dropout_with_mask",
+       .arguments = "Tensor x, int[] dim_order, float p, Generator? generator=None",
+       .results = "(Tensor, Tensor)"},
+      {at::Tag::nondeterministic_seeded});
+  define_op<apply_mask, kKernel>(
+      library, {.name = "apply_mask",
+                .arguments = "Tensor x, Tensor? mask, SymInt[] shape, int[] dim_order, float p",
+                .results = "Tensor"});
+  KernelOp<forward>::define(
+      library, {.name = "_dropout_forward",
+                .arguments = "Tensor x, Tensor? bias, Tensor? residual, Tensor? key, Tensor? path, "
+                             "bool for_backward",
+                .results = "(Tensor, Tensor)"});
+  KernelOp<backward>::define_backward(
+      library, {.name = "_dropout_backward",
+                .arguments = "Tensor grad, Tensor? x, Tensor? bias, Tensor? mask, Tensor? path, "
+                             "ScalarType x_type, ScalarType? bias_type",
+                .results = "(Tensor, Tensor)"});
 }
 
+}  // namespace dropout_op
 }  // namespace fastreg::ops

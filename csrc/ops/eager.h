@@ -1,4 +1,6 @@
-// How Python calls an op in eager mode. pybind11's dispatch costs as much as a small kernel.
+// How Python calls an op in eager mode. pybind11's dispatch, or that of torch.ops, costs as much as
+// a small kernel. Arguments are given as for torch.ops, by position or name, with the same
+// defaults.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -6,37 +8,53 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <list>
+
 #include "ops/tensors.h"
 
 namespace fastreg::ops {
 
 namespace py = pybind11;
 
-// An argument of the op whose registered name is the string `op`.
+inline c10::OperatorHandle find_op(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(("fastreg::" + name).c_str(), "");
+}
+
+// A function of the Python module. Its Python objects are never released.
+struct EagerOp {
+  std::string name;
+  std::string schema_name;
+  PyMethodDef method;
+  bool (*has_kernel)(c10::Device);
+
+  // These are set when the module is imported.
+  PyObject* function = nullptr;
+  std::vector<PyObject*> keywords;  // interned
+  std::vector<PyObject*> defaults;  // null where there is none
+
+  static std::list<EagerOp>& all();
+  static const EagerOp& named(py::handle name);
+  void add_to(py::module_& module);
+
+  // Sets `values` to the object for each of the schema's arguments.
+  void bind(PyObject* const* given, size_t positional, PyObject* names, PyObject** values) const;
+  [[noreturn]] void refuse(size_t index, PyObject* object) const;
+};
+
 struct Argument {
-  PyObject* op;
+  const EagerOp& op;
   size_t index;
   PyObject* object;
 
-  [[noreturn]] void refuse() const {
-    const std::string name = py::str(op);
-    const auto handle =
-        c10::Dispatcher::singleton().findSchemaOrThrow(("fastreg::" + name).c_str(), "");
-    const c10::Argument& declared = handle.schema().arguments()[index];
-    C10_THROW_ERROR(
-        TypeError, c10::str("fastreg.", name, ": ", declared.name(), " must be ",
-                            declared.type()->annotation_str(), ", got ", Py_TYPE(object)->tp_name));
-  }
-
   const Tensor& tensor() const {
-    if (!THPVariable_CheckExact(object) && !THPVariable_Check(object)) refuse();
+    if (!THPVariable_CheckExact(object) && !THPVariable_Check(object)) op.refuse(index, object);
     return THPVariable_Unpack(object);
   }
 
   template <class T>
   T value() const {
     py::detail::make_caster<T> caster;
-    if (!caster.load(object, true)) refuse();
+    if (!caster.load(object, true)) op.refuse(index, object);
     return py::detail::cast_op<T>(caster);
   }
 
@@ -64,52 +82,48 @@ struct Argument {
   }
 };
 
-template <auto kOp>
+template <auto kFunction>
 struct Eager;
 
-template <class Result, class... Parameters, Result (*kOp)(Parameters...)>
-struct Eager<kOp> {
-  static PyObject* call(PyObject* op, PyObject* const* objects, Py_ssize_t count) {
+template <class Result, class... Parameters, Result (*kFunction)(Parameters...)>
+struct Eager<kFunction> {
+  static inline constinit const EagerOp* op = nullptr;
+
+  static PyObject* call(PyObject*, PyObject* const* given, Py_ssize_t positional, PyObject* names) {
     HANDLE_TH_ERRORS
-    TORCH_CHECK_TYPE(count == sizeof...(Parameters), "fastreg: expected ", sizeof...(Parameters),
-                     " arguments, got ", count);
-    return py::cast(run(op, objects, std::index_sequence_for<Parameters...>{})).release().ptr();
+    PyObject* values[sizeof...(Parameters)];
+    op->bind(given, positional, names, values);
+    return py::cast(run(values, std::index_sequence_for<Parameters...>{})).release().ptr();
     END_HANDLE_TH_ERRORS
   }
 
   template <size_t... I>
-  static Result run(PyObject* op, PyObject* const* objects, std::index_sequence<I...>) {
+  static Result run(PyObject* const* values, std::index_sequence<I...>) {
     const auto without_gil = [](const auto&... arguments) {
       const py::gil_scoped_release_simple release;
-      return kOp(arguments...);
+      return kFunction(arguments...);
     };
-    return without_gil(Argument{op, I, objects[I]}.as<std::decay_t<Parameters>>()...);
+    return without_gil(Argument{*op, I, values[I]}.as<std::decay_t<Parameters>>()...);
   }
 };
 
-// Adds a function that takes positional arguments only, and gets `op` as its first.
-template <auto kFunction>
-void define(py::module_& module, const char* name, const char* op) {
-  static PyMethodDef method{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(kFunction)),
-                            METH_FASTCALL};
-  module.attr(name) =
-      py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::str(op).ptr()));
+template <class F>
+PyCFunction as_method(F* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function));
 }
 
-// is_routine(x, others): whether nothing is unusual about a call on x and a tuple of tensors and
-// Nones. x is dense, floating and on a device with kernels, none is of a subclass, and no tracer,
-// mode or transform is active.
-inline PyObject* is_routine(PyObject*, PyObject* const* objects, Py_ssize_t count) {
-  if (count != 2 || !THPVariable_CheckExact(objects[0]) || !PyTuple_Check(objects[1]))
-    Py_RETURN_FALSE;
-  for (const py::handle other : py::reinterpret_borrow<py::tuple>(objects[1])) {
-    if (!other.is_none() && !THPVariable_CheckExact(other.ptr())) Py_RETURN_FALSE;
-  }
-  const Tensor& x = THPVariable_Unpack(objects[0]);
-  return PyBool_FromLong(
-      c10::default_included_set.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_) &&
-      x.key_set().has(c10::DispatchKey::Dense) && kernel_dtype(x.scalar_type()) &&
-      has_kernels(x.device()));
+// The function has the arguments of the registered op `schema_name`.
+template <auto kFunction, auto kKernel>
+void define_eager(const std::string& name, const std::string& schema_name) {
+  EagerOp& op = EagerOp::all().emplace_back();
+  op.name = name;
+  op.schema_name = schema_name;
+  op.method = {op.name.c_str(), as_method(Eager<kFunction>::call), METH_FASTCALL | METH_KEYWORDS};
+  op.has_kernel = [](c10::Device device) { return find_backend(device, kKernel) != nullptr; };
+  Eager<kFunction>::op = &op;
 }
+
+// Adds every op to the module, with `has_kernel` and `routine_kernel`.
+void define_eager_ops(py::module_& module);
 
 }  // namespace fastreg::ops

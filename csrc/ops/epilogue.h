@@ -10,16 +10,8 @@
 #include <ATen/ops/randint.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "ops/history.h"
-
-// Schemas have no structs, so the fields of Epilogue travel as these arguments.
-#define FASTREG_EPILOGUE_SCHEMA \
-  "int[] dim_order, str activation, float slope, float p, float path_p, bool scale_by_keep"
-#define FASTREG_EPILOGUE_PARAMETERS                                                              \
-  at::IntArrayRef dim_order, std::string_view activation, double slope, double p, double path_p, \
-      bool scale_by_keep
-#define FASTREG_EPILOGUE_FIELDS(prefix) \
-  prefix dim_order, prefix activation, prefix slope, prefix p, prefix path_p, prefix scale_by_keep
+#include "ops/backward_node.h"
+#include "ops/dispatch.h"
 
 namespace fastreg::ops {
 
@@ -68,26 +60,30 @@ inline void check_repeatable(const at::Generator& generator) {
 }
 
 struct Epilogue {
-  at::IntArrayRef dim_order;
-  std::string_view activation;
-  double slope;
-  double p;
-  double path_p;
-  bool scale_by_keep;
+  at::DimVector dim_order;
+  Activation activation = {};
+  double p = 0;
+  double path_p = 0;
+  bool scale_by_keep = true;
 
   static constexpr std::string_view kNames[] = {"none", "relu", "relu6",     "leaky_relu",
                                                 "silu", "gelu", "gelu_tanh", "hardswish"};
 
-  Activation parsed_activation() const {
-    const auto found = std::find(std::begin(kNames), std::end(kNames), activation);
+  static Activation::Kind parse(std::string_view activation) {
+    const auto found = std::ranges::find(kNames, activation);
     TORCH_CHECK_VALUE(found != std::end(kNames), "fastreg: unknown activation '", activation, "'");
-    return {static_cast<Activation::Kind>(found - kNames), slope};
+    return static_cast<Activation::Kind>(found - kNames);
+  }
+
+  auto key() const {
+    const std::vector<c10::IValue> order(dim_order.begin(), dim_order.end());
+    return std::tuple(c10::ivalue::Tuple::create(order), int64_t{activation.kind}, activation.slope,
+                      p, path_p, scale_by_keep);
   }
 
   // What a backward pass has to recompute. A mask that comes with a ReLU holds its gate.
   Activation recomputed_activation(bool has_mask) const {
-    const Activation parsed = parsed_activation();
-    return has_mask && parsed.is_gate() ? Activation{} : parsed;
+    return has_mask && activation.is_gate() ? Activation{} : activation;
   }
 
   void check(const Check& check, const MaybeTensor& residual) const {
@@ -95,10 +91,10 @@ struct Epilogue {
                       ": probabilities must be in [0, 1], got ", p, " and ", path_p);
     TORCH_CHECK_VALUE(path_p == 0 || check.x.dim() > 0, check.op,
                       ": dropping samples needs an input with a batch dimension");
-    parsed_activation();
     if (!has(residual)) return;
     check.floating("residual", *residual);
-    const c10::SymIntArrayRef from = residual->sym_sizes(), to = check.x.sym_sizes();
+    const c10::SymIntArrayRef from = residual->sym_sizes();
+    const c10::SymIntArrayRef to = check.x.sym_sizes();
     TORCH_CHECK(from.size() <= to.size() &&
                     std::equal(from.rbegin(), from.rend(), to.rbegin(),
                                [](const auto& a, const auto& b) { return a == b || a == 1; }),
@@ -138,7 +134,7 @@ struct Epilogue {
     if (bits.defined()) check.exactly("mask", bits, mask_bytes(check.x), at::kByte);
     return {.bits = const_cast<uint8_t*>(readable<uint8_t>(bits)),
             .p = p,
-            .gate = bits.defined() && parsed_activation().is_gate()};
+            .gate = bits.defined() && activation.is_gate()};
   }
 
   DropPath drop_path(const Check& check, const Layout& layout, const Tensor& uniform) const {
@@ -160,27 +156,30 @@ struct Epilogue {
     bits.unsafeGetTensorImpl()->set_sizes_contiguous({bytes.expect_int()});
     return bits;
   }
+};
 
-  // The op's `own` values and then these.
-  template <class... Own>
-  Options save(Own&&... own) const {
-    Options options;
-    const int64_t kind = parsed_activation().kind;
-    [&](auto&&... values) { (options.emplace_back(values), ...); }(own..., kind, slope, p, path_p,
-                                                                   scale_by_keep);
-    options.append(dim_order.begin(), dim_order.end());
-    return options;
+// A function takes its epilogue first, and its schema ends in the epilogue's fields.
+template <class Result, class... Own, Result (*kFunction)(const Epilogue&, Own...)>
+struct Flat<kFunction> {
+  static constexpr const char* kMoreArguments =
+      ", int[] dim_order=[], str activation='none', float slope=0., float p=0., float path_p=0., "
+      "bool scale_by_keep=True";
+
+  static Result flat(Own... own, at::IntArrayRef dim_order, std::string_view activation,
+                     double slope, double p, double path_p, bool scale_by_keep) {
+    const Epilogue epilogue{.dim_order = at::DimVector(dim_order),
+                            .activation = {Epilogue::parse(activation), slope},
+                            .p = p,
+                            .path_p = path_p,
+                            .scale_by_keep = scale_by_keep};
+    return kFunction(epilogue, std::forward<Own>(own)...);
   }
+  static constexpr auto kFlat = flat;
 
-  // From what follows the op's own values. The result refers to `order`.
-  static Epilogue restore(at::ArrayRef<c10::IValue> saved, at::DimVector& order) {
-    for (const auto& dim : saved.slice(5)) order.push_back(dim.toInt());
-    return {order,
-            kNames[saved[0].toInt()],
-            saved[1].toDouble(),
-            saved[2].toDouble(),
-            saved[3].toDouble(),
-            saved[4].toBool()};
+  template <class Op>
+  static Result call(const Op& op, const Epilogue& e, Own... own) {
+    return op.call(std::forward<Own>(own)..., e.dim_order, Epilogue::kNames[e.activation.kind],
+                   e.activation.slope, e.p, e.path_p, e.scale_by_keep);
   }
 };
 

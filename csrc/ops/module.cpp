@@ -1,6 +1,5 @@
 // The Python module. Eager calls come this way, which is a few microseconds shorter than torch.ops.
 #include "ops/eager.h"
-#include "ops/ops.h"
 #include "ops/python_backend.h"
 #include "ops/sgd.h"
 
@@ -106,13 +105,7 @@ py::list step_groups(const py::list& groups, const py::dict& state, const MaybeT
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
-  define<is_routine>(m, "is_routine", "");
-  define<Eager<dropout>::call>(m, "dropout", "dropout");
-  define<Eager<dropout_>::call>(m, "dropout_", "dropout");
-  define<Eager<dropout_with_mask>::call>(m, "dropout_with_mask", "dropout_with_mask");
-  define<Eager<apply_mask>::call>(m, "apply_mask", "apply_mask");
-  define<Eager<batch_norm>::call>(m, "batch_norm", "batch_norm");
-  define<Eager<augment>::call>(m, "augment", "_augment");
+  define_eager_ops(m);
   m.def("sgd_step", step_groups);
   m.def("use_python_backend", use_python_backend);
   m.def("exclude_gpu", [](uint8_t index) { is_excluded_gpu(index) = true; });

@@ -128,9 +128,9 @@ constexpr Backend kBackend{dropout_forward,     dropout_backward, batch_norm_for
 
 }  // namespace python_backend
 
-void use_python_backend(const std::string& device, pybind11::object launchers, bool for_training) {
+void use_python_backend(const std::string& device, pybind11::object launchers) {
   python_backend::launchers = launchers.release();
-  use_backend(device, &python_backend::kBackend, for_training);
+  use_backend(device, &python_backend::kBackend);
 }
 
 }  // namespace fastreg::ops

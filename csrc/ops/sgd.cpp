@@ -140,9 +140,9 @@ bool share_memory(std::span<const SgdParameter> parameters) {
 
 bool sgd_covers(const SgdParameter& p) {
   using sgd_op::is_plain;
-  return has_kernels(p.param.device()) && kernel_dtype(p.param.scalar_type()) &&
-         p.grad.scalar_type() == p.param.scalar_type() && is_plain(p.param) && is_plain(p.grad) &&
-         is_plain(p.buffer) && is_plain(p.compensation);
+  return find_backend(p.param.device(), &Backend::sgd_step) &&
+         kernel_dtype(p.param.scalar_type()) && p.grad.scalar_type() == p.param.scalar_type() &&
+         is_plain(p.param) && is_plain(p.grad) && is_plain(p.buffer) && is_plain(p.compensation);
 }
 
 bool sgd_keeps_state(const SgdParameter& p) {

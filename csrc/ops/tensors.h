@@ -39,7 +39,7 @@ class TensorRef {
 inline TensorRef only_if(bool wanted, TensorRef t) { return wanted ? t : std::nullopt; }
 
 // An argument, or the copy of it that a kernel needs.
-using Held = c10::MaybeOwned<Tensor>;
+using DenseInput = c10::MaybeOwned<Tensor>;
 
 inline std::optional<DType> kernel_dtype(at::ScalarType type) {
   switch (type) {
@@ -65,7 +65,7 @@ struct Check {
 
   void placed(const char* name, const Tensor& t) const {
     TORCH_CHECK(t.layout() == at::kStrided && !t.is_nested(), op, ": ", name,
-                " must be a strided tensor, got layout ", t.layout());
+                " must be a strided tensor");
     TORCH_CHECK(t.device() == x.device(), op, ": ", name, " must be on ", x.device(), ", got ",
                 t.device());
   }
@@ -84,8 +84,9 @@ struct Check {
 
   void exactly(const char* name, const Tensor& t, c10::SymIntArrayRef sizes,
                at::ScalarType type) const {
-    TORCH_CHECK_TYPE(t.scalar_type() == type, op, ": ", name, " must have dtype ", type, ", got ",
-                     t.scalar_type());
+    TORCH_CHECK_TYPE(t.scalar_type() == type, op, ": ", name, " must have dtype torch.",
+                     c10::getDtypeNames(type).first, ", got torch.",
+                     c10::getDtypeNames(t.scalar_type()).first);
     placed(name, t);
     shape(name, t, sizes);
   }
@@ -136,8 +137,8 @@ inline Array output(const Tensor& t) {
   return t.defined() && t.numel() ? Array{writable(t), *kernel_dtype(t.scalar_type())} : Array{};
 }
 
-inline Held contiguous(TensorRef t) {
-  return t->defined() ? backed(*t).expect_contiguous() : Held::borrowed(*t);
+inline DenseInput contiguous(TensorRef t) {
+  return t->defined() ? backed(*t).expect_contiguous() : DenseInput::borrowed(*t);
 }
 
 // For kernel ops, where a CPU tensor is a real one. The dispatcher would double the cost.
@@ -206,8 +207,8 @@ class Layout {
 
   // `t` itself if it has this layout and dtype, else a copy that does. The copy is made in `spare`
   // if that has the dtype.
-  Held arrange(TensorRef t, at::ScalarType type, const Tensor& spare = {}) const {
-    if (!t->defined() || (t->scalar_type() == type && holds(*t))) return Held::borrowed(*t);
+  DenseInput arrange(TensorRef t, at::ScalarType type, const Tensor& spare = {}) const {
+    if (!t->defined() || (t->scalar_type() == type && holds(*t))) return DenseInput::borrowed(*t);
     const bool reuses = spare.defined() && spare.scalar_type() == type;
     Tensor copy = reuses ? spare : empty(type);
     if (t->is_cpu() && t->scalar_type() == type && type != at::kDouble && is_transposed(*t)) {
@@ -215,15 +216,15 @@ class Layout {
     } else {
       copy.copy_(backed(*t));
     }
-    return Held::owned(std::move(copy));
+    return DenseInput::owned(std::move(copy));
   }
 
   // The same, but if the kernel `reads_gaps`, `t` itself may have some.
-  std::pair<Held, Gaps> arrange(const Tensor& t, at::ScalarType type, const Tensor& spare,
-                                bool reads_gaps) const {
-    if (t.scalar_type() == type) {
-      if (holds(t)) return {Held::borrowed(t), {}};
-      if (const Gaps found = gaps(t); reads_gaps && found.length) return {Held::borrowed(t), found};
+  std::pair<DenseInput, Gaps> arrange(const Tensor& t, at::ScalarType type, const Tensor& spare,
+                                      bool reads_gaps) const {
+    if (reads_gaps && t.scalar_type() == type) {
+      if (holds(t)) return {DenseInput::borrowed(t), {}};
+      if (const Gaps found = gaps(t); found.length) return {DenseInput::borrowed(t), found};
     }
     return {arrange(t, type, spare), {}};
   }

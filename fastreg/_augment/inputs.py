@@ -5,9 +5,8 @@ import sys
 import torch
 from torch import Tensor
 
-from fastreg._arguments import dense_order
+from fastreg._arguments import FLOATS, dense_order
 from fastreg._augment.draws import Settings
-from fastreg._kernels import load
 from fastreg.reference._augment_params import NEUTRAL, AugmentParams
 
 # A bicubic resize overshoots [0, 1] by less. Images from 0 to 255 and normalised ones go beyond it.
@@ -23,7 +22,7 @@ def check_images(
 ) -> None:
     if type(images) is not Tensor:
         _check_type(images)
-    if images.dtype != torch.uint8 and images.dtype not in load.FLOATS:
+    if images.dtype != torch.uint8 and images.dtype not in FLOATS:
         raise TypeError(f"fastreg.Augment: images must be uint8 or floating, got {images.dtype}")
     shape = images.shape
     if len(shape) != 4 or 0 in shape[1:]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastreg import reference
-from fastreg._arguments import has_values, is_exporting, probability
+from fastreg._arguments import FLOATS, has_values, is_exporting, probability
 from fastreg._augment import draws
 from fastreg._augment.inputs import check_images, check_range, checked_params, refuse
 from fastreg._kernels import load
@@ -59,6 +59,17 @@ def _range(name: str, value: Any, centre: float, low: float, high: float = math.
     if least > most:
         raise refuse(name, "(min, max)", value)
     return least, most
+
+
+def _kernel_for(images: Tensor) -> Any:
+    """The native op, or None if the reference must run. Only the reference has a gradient."""
+    if load.extension is None or (images.requires_grad and torch.is_grad_enabled()):
+        return None
+    # A subclass that only marks a tensor, as torchvision's Image does, is served.
+    if torch._C._dispatch_isTensorSubclassLike(images) or torch._C._is_tracing():
+        return None
+    served = images.is_cpu or load.has_kernel("augment", images.device)
+    return load.extension.augment if served else None
 
 
 def _is_binary(labels: Tensor) -> Tensor:
@@ -134,7 +145,7 @@ class Augment(torch.nn.Module):
         )
         if num_classes is not None and not (int(num_classes) == num_classes > 0):
             raise refuse("num_classes", "a positive integer", num_classes)
-        if dtype not in load.FLOATS:
+        if dtype not in FLOATS:
             raise refuse("dtype", "float32, float64, bfloat16 or float16", dtype)
         self.num_classes, self.dtype = num_classes, dtype
         means = _flat(0 if mean is None else mean)
@@ -183,7 +194,7 @@ class Augment(torch.nn.Module):
         mean = self.mean * (channels // len(self.mean))
         std = self.std * (channels // len(self.std))
         normal = constant((mean, std), images.device)
-        kernel = None if torch.compiler.is_dynamo_compiling() else load.augment_kernel(images)
+        kernel = None if torch.compiler.is_dynamo_compiling() else _kernel_for(images)
         if params is None and kernel is None and not self.training:
             batch = centre_crop(images, normal, size, self.dtype)
             return batch if labels is None else (batch, labels)

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from fastreg._arguments import dense_order, is_expanded
 from fastreg._compile.calls import example, follows_graph_break, full_name, name_of
 from fastreg._compile.effects import Effects, between, thread_in_place_calls, users
-from fastreg._compile.steps import ARGUMENTS, STAGES, Layout, Step, same_shape, steps_ending_at
-from fastreg._kernels import load
+from fastreg._compile.steps import Layout, Step, same_shape, steps_ending_at
+from fastreg._ops._spec import Op
+from fastreg._ops.batch_norm import BATCH_NORM
+from fastreg._ops.dropout import DROPOUT
 
 # A chain is worth an op only with one of these in it.
 ANCHORS = ("batch_norm", "dropout", "drop_path")
@@ -20,7 +22,7 @@ ANCHORS = ("batch_norm", "dropout", "drop_path")
 
 @dataclass(frozen=True)
 class Chain:
-    op: str
+    op: Op
     steps: tuple[Step, ...]
 
     @property
@@ -45,15 +47,12 @@ class Chain:
         return "dropout" in self.stages or "drop_path" in self.stages
 
     def is_in_order(self) -> bool:
-        return self.stages == tuple(stage for stage in STAGES[self.op] if stage in self.stages)
+        return self.stages == tuple(stage for stage in self.op.stages if stage in self.stages)
 
-    def arguments(self, dim_order: Any) -> dict[str, Any]:
-        """The op's, in the order of its schema."""
-        found = {"x": self.steps[0].input, "dim_order": dim_order, "generator": None}
-        for arguments in (*ARGUMENTS.values(), *(step.arguments for step in self.steps)):
-            found |= arguments
-        schema = getattr(torch.ops.fastreg, self.op).default._schema
-        return {argument.name: found[argument.name] for argument in schema.arguments}
+    def arguments(self) -> dict[str, Any]:
+        """Those of the op's that the steps set, in the order of its schema."""
+        found = {name: value for step in self.steps for name, value in step.arguments.items()}
+        return {name: found[name] for name in self.op.defaults() if name in found}
 
     def example_order(self) -> tuple[int, ...]:
         function, node = self.layout
@@ -86,7 +85,7 @@ class Planner:
                 self._grow(step)
 
     def _grow(self, first: Step) -> None:
-        chain = Chain("batch_norm" if "batch_norm" in first.stages else "dropout", ())
+        chain = Chain(BATCH_NORM if "batch_norm" in first.stages else DROPOUT, ())
         candidates, refused = [first], {}
         while candidates:
             step = candidates.pop(0)
@@ -113,7 +112,7 @@ class Planner:
         """Why the last step cannot join the others."""
         if self._spoiler:
             return f"the graph calls {full_name(self._spoiler)}"
-        is_own_call = [name_of(step.node) for step in chain.steps] == [f"fastreg.{chain.op}"]
+        is_own_call = [name_of(step.node) for step in chain.steps] == [f"fastreg.{chain.op.name}"]
         if self._keeps_draws and chain.draws and not is_own_call:
             return "another pass may have to draw the same without being compiled"
         if _may_be_counted_elsewhere(chain.steps[-1]):
@@ -126,7 +125,7 @@ class Planner:
             if isinstance(argument, Node) and self._effects.tensor(argument) is None:
                 return "a tensor is not a plain dense one, or is reshaped in place"
         x = example(step.input)
-        if not load.serves(x):
+        if not chain.op.serves(x):
             return f"there are no kernels for {x.dtype} on {x.device.type}"
         if step.stages == ("add",):
             residual = example(step.arguments["residual"])
@@ -149,13 +148,13 @@ class Planner:
             if not _is_dense(example(step.target)):
                 return "it writes in place to a view with gaps"
         # The backward pass recomputes a smooth activation's input from more than torch keeps.
-        arguments = chain.arguments(None)
+        arguments = chain.op.defaults() | chain.arguments()
         # A chain that draws must be the same without grad mode: a program may run it both ways
         # from one generator state, as gradient caching does.
         keeps = chain.draws or torch.is_grad_enabled() or example(step.node).requires_grad
         if keeps and arguments["activation"] not in ("none", "relu", "relu6"):
-            kept = [arguments["residual"]] if chain.op == "batch_norm" else []
-            kept += [arguments["x"]] if "bias" in chain.stages else []
+            kept = [arguments["residual"]] if chain.op is BATCH_NORM else []
+            kept += [chain.steps[0].input] if "bias" in chain.stages else []
             if not all(node is None or effects.stays(node, step.node) for node in kept):
                 return "an input that the backward pass would need may be overwritten"
         return None
@@ -189,11 +188,10 @@ def _trial(chain: Chain) -> str | None:
     """Runs the op on the fake values, so that its own checks decide what it takes."""
     expected = example(chain.steps[-1].node)
     try:
-        arguments = chain.arguments(chain.example_order()).values()
+        x = example(chain.steps[0].input)
+        arguments = map_arg(chain.arguments(), example)
         with expected.fake_mode, torch.no_grad():
-            result = getattr(torch.ops.fastreg, chain.op)(
-                *(example(a) if isinstance(a, Node) else a for a in arguments)
-            )
+            result = chain.op.registered(x, **arguments, dim_order=chain.example_order())
     except (RuntimeError, TypeError, ValueError) as error:
         return str(error).splitlines()[0]
     if result.dtype != expected.dtype:

@@ -4,18 +4,13 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-import torch
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
-from fastreg._compile.calls import full_name
 from fastreg._compile.chains import Chain, Planner
 from fastreg._compile.effects import is_counter
 from fastreg._compile.steps import passed_on
-from fastreg._ops import batch_norm as _batch_norm
-from fastreg._ops import dropout as _dropout
-
-_FUNCTIONS = {"batch_norm": _batch_norm.fused, "dropout": _dropout.fused}
 
 
 def rewrite(module: GraphModule, traceable: bool, keeps_draws: bool = False) -> bool:
@@ -52,7 +47,7 @@ def duplicate(module: GraphModule) -> GraphModule:
 
 def checkpoints(module: GraphModule) -> Iterator[tuple[Node, GraphModule]]:
     for node in module.graph.nodes:
-        if node.op == "call_function" and full_name(node) == "tag_activation_checkpoint":
+        if node.target is tag_activation_checkpoint:
             yield node, getattr(module, node.args[0].target)
 
 
@@ -74,21 +69,26 @@ def _really_checkpoint(node: Node, body: GraphModule) -> None:
         shown = (None if index in hidden else one for index, one in enumerate(arguments))
         return checkpoint(run, *shown, **options)
 
-    node.target, node.kwargs = checkpointed, {}
+    node.target = checkpointed
+    node.kwargs = {}
 
 
 def _replace(chain: Chain, traceable: bool) -> None:
     """The last node becomes the call, so other chains' references to it stay good."""
     *earlier, last = chain.nodes
-    graph, x = last.graph, chain.steps[0].input
+    graph = last.graph
+    x = chain.steps[0].input
+    dim_order: Any
     if traceable:
-        target, order = getattr(torch.ops.fastreg, chain.op), chain.example_order()
+        dim_order = chain.example_order()
     else:  # from the real tensor: a fake one can have other strides
         function, like = chain.layout
         with graph.inserting_before(last):
-            target, order = _FUNCTIONS[chain.op], graph.call_function(function, (like,))  # type: ignore[assignment]
-    last.op, last.target, last.kwargs = "call_function", target, {}
-    last.args = tuple(chain.arguments(order).values())
+            dim_order = graph.call_function(function, (like,))
+    last.op = "call_function"
+    last.target = chain.op.registered if traceable else chain.op.run
+    last.args = (x,)
+    last.kwargs = chain.arguments() | {"dim_order": dim_order}
     for node in reversed(earlier):
         node.replace_all_uses_with(x)  # what is left reads only the shape
         graph.erase_node(node)

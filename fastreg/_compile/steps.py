@@ -9,10 +9,13 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fastreg._arguments import dense_order
-from fastreg._compile.calls import bind, example, is_in_place, name_of
+from fastreg._compile.calls import bind, example, full_name, is_in_place, name_of
 from fastreg._compile.effects import is_counter, is_plain
-from fastreg._ops.batch_norm import torch_order
+from fastreg._ops.batch_norm import BATCH_NORM, torch_order
+from fastreg._ops.dropout import DROPOUT
 
+# The ops that steps are fused into.
+OPS = {op.name: op for op in (BATCH_NORM, DROPOUT)}
 # A function that gives a result's dimension order, and the node to call it on.
 Layout = tuple[Callable[[Tensor], Sequence[int]], Node]
 
@@ -166,50 +169,31 @@ def _drop_path(node: Node) -> Iterator[Step]:
 
 def _own_op(node: Node) -> Iterator[Step]:
     """A call from one of fastreg's modules or functions, which may have room for more."""
-    schema = node.target.default._schema  # type: ignore[union-attr]
-    found = bind(node, " ".join(argument.name for argument in schema.arguments))
+    op = OPS[full_name(node)]
+    defaults = op.defaults()
+    found = bind(node, " ".join(defaults), **defaults)
     if found is None or found["generator"] is not None:
         return
-    norm = "weight" in found
-    present = {
-        "batch_norm": norm,
-        "bias": not norm and found["bias"] is not None,
-        "activation": found["activation"] != "none",
-        "dropout": found["p"] > 0,
-        "drop_path": found["path_p"] > 0,
-        "add": found["residual"] is not None,
-    }
-    stages = tuple(stage for stage in STAGES["batch_norm" if norm else "dropout"] if present[stage])
-    arguments = {name: found[name] for stage in stages for name in ARGUMENTS[stage]}
+    # Beside the op's own BatchNorm, a stage is there if its first argument is.
+    stages = tuple(
+        stage
+        for stage, (first, *_) in op.stages.items()
+        if stage == "batch_norm" or found[first] != defaults[first]
+    )
+    arguments = {name: found[name] for stage in stages for name in op.stages[stage]}
     x = found["x"]
     # A BatchNorm module asks for torch's layout, and everything else for its input's.
-    from_module = norm and tuple(found["dim_order"]) != dense_order(example(x))
+    from_module = op is BATCH_NORM and tuple(found["dim_order"]) != dense_order(example(x))
     if stages:
         yield Step(stages, x, node, arguments, layout=(torch_order, x) if from_module else None)
 
 
-# What each op computes, in order.
-STAGES = {
-    "batch_norm": ("batch_norm", "drop_path", "add", "activation", "dropout"),
-    "dropout": ("bias", "activation", "dropout", "drop_path", "add"),
-}
-# The op's arguments for each stage, with the values that they have unless a step gives others.
-ARGUMENTS: dict[str, dict[str, Any]] = {
-    "batch_norm": dict.fromkeys(["running_mean", "running_var", "batches", "weight", "bias"])
-    | {"training": False, "momentum": None, "eps": 0.0, "group": "", "ranks": 1},
-    "bias": {"bias": None},
-    "activation": {"activation": "none", "slope": 0.0},
-    "dropout": {"p": 0.0},
-    "drop_path": {"path_p": 0.0, "scale_by_keep": True},
-    "add": {"residual": None},
-}
 _READERS: dict[str, Callable[[Node], Iterator[Step]]] = {
     "batch_norm": _batch_norm,
     "dropout": _dropout,
     "add": _add,
     "mul": _drop_path,
-    "fastreg.batch_norm": _own_op,
-    "fastreg.dropout": _own_op,
+    **{f"fastreg.{name}": _own_op for name in OPS},
     **dict.fromkeys(
         ["relu", "relu6", "hardtanh", "leaky_relu", "silu", "gelu", "hardswish"], _activation
     ),

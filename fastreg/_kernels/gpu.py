@@ -7,7 +7,7 @@ import os
 import warnings
 from importlib.util import find_spec
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -83,12 +83,19 @@ def load_cuda(extension: ModuleType) -> None:
     extension.load_backend("cuda", library)
 
 
-def load_triton(extension: ModuleType, device: str = "cuda", for_training: bool = True) -> None:
+class _TritonLaunchers:
+    """Imports Triton, which takes a second, when one of its kernels is first called."""
+
+    def __getattr__(self, name: str) -> Any:
+        launcher = getattr(importlib.import_module("fastreg._kernels.triton"), name)
+        setattr(self, name, launcher)
+        return launcher
+
+
+def load_triton(extension: ModuleType, device: str = "cuda") -> None:
     if device != "cpu" and interprets():
         raise RuntimeError("fastreg: under TRITON_INTERPRET=1, Triton serves CPU tensors only")
-    extension.use_python_backend(
-        device, importlib.import_module("fastreg._kernels.triton"), for_training
-    )
+    extension.use_python_backend(device, _TritonLaunchers())
 
 
 def load(extension: ModuleType, forced: str) -> Choice:
@@ -99,8 +106,12 @@ def load(extension: ModuleType, forced: str) -> Choice:
         return TOO_OLD
     for index in old:
         extension.exclude_gpu(index)
+    # Triton comes first, and so serves whatever op CUDA C++ does not.
+    if has_triton() or forced == "triton":
+        load_triton(extension)
+    if forced == "cuda":
+        load_cuda(extension)
     if forced:
-        (load_cuda if forced == "cuda" else load_triton)(extension)
         return Choice(forced, f"FASTREG_BACKEND={forced}", old)
     return _load_fastest(extension)._replace(too_old=old)
 
@@ -119,5 +130,4 @@ def _load_fastest(extension: ModuleType) -> Choice:
             warnings.warn(message, stacklevel=2)
     if not has_triton():
         return Choice("reference", f"{reason}, and Triton is not installed or only interprets")
-    load_triton(extension)
     return Choice("triton", reason)

@@ -1,7 +1,6 @@
 """BatchNorm with its epilogue."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +8,26 @@ from torch import Generator, Tensor
 from torch._C import _are_functorch_transforms_active
 
 from fastreg._arguments import ActivationLike, batch_norm_options, dense_order
-from fastreg._kernels import load
-from fastreg._ops import fx
+from fastreg._ops._spec import Op, stand_in
+from fastreg.reference import _backward
 from fastreg.reference import _batch_norm as reference
+
+# It counts `batches`, and drops whatever `training` is.
+BATCH_NORM = Op(
+    name="batch_norm",
+    reference=reference.fused,
+    backward=_backward.batch_norm,
+    stages={
+        "batch_norm": (
+            *("running_mean", "running_var", "batches", "weight", "bias"),
+            *("training", "momentum", "eps", "group", "ranks"),
+        ),
+        "drop_path": ("path_p", "scale_by_keep"),
+        "add": ("residual",),
+        "activation": ("activation", "slope"),
+        "dropout": ("p",),
+    },
+)
 
 
 def batch_norm(
@@ -42,40 +58,47 @@ def batch_norm(
         drop_path: The probability of dropping a sample of the normalised input.
         generator: The source of randomness; torch's default one if None.
     """
-    options = batch_norm_options(activation, dropout, drop_path, training)
-    return fused(
-        x, running_mean, running_var, None, weight, bias, residual,
-        training, momentum, eps, None, *options, True, generator, "", 1,
-    )  # fmt: skip
+    kernel = BATCH_NORM.kernel_for(x, running_mean, running_var, weight, bias, residual)
+    if kernel is None:
+        return stand_in(batch_norm, x)(
+            x,
+            running_mean,
+            running_var,
+            weight,
+            bias,
+            training,
+            momentum,
+            eps,
+            residual=residual,
+            activation=activation,
+            dropout=dropout,
+            drop_path=drop_path,
+            generator=generator,
+        )
+    name, slope, p, path_p = batch_norm_options(activation, dropout, drop_path, training)
+    y: Tensor = kernel(
+        x,
+        running_mean=running_mean,
+        running_var=running_var,
+        weight=weight,
+        bias=bias,
+        residual=residual,
+        training=training,
+        momentum=momentum,
+        eps=eps,
+        generator=generator,
+        dim_order=dense_order(x),
+        activation=name,
+        slope=slope,
+        p=p,
+        path_p=path_p,
+    )
+    return y
 
 
-def fused(
-    x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    training: bool,
-    momentum: float | None,
-    eps: float,
-    dim_order: Sequence[int] | None,
-    *rest: Any,
-) -> Tensor:
-    """The general form, with the arguments of `torch.ops.fastreg.batch_norm`.
-
-    It counts `batches`, and drops whatever `training` is. With no `dim_order`, the result has x's.
-    """
-    kernels = load.kernels_for(x, running_mean, running_var, weight, bias, residual)
-    if kernels is not None:
-        run, dim_order = kernels.batch_norm, dim_order or dense_order(x)
-    else:
-        run = partial(fx.record, fused) if fx.is_traced(x) else reference.fused
-    y: Tensor = run(
-        x, running_mean, running_var, batches, weight, bias, residual,
-        training, momentum, eps, dim_order, *rest,
-    )  # fmt: skip
+def fused(x: Tensor, **arguments: Any) -> Tensor:
+    """The op as a function, which torch.fx can record and pickle."""
+    y: Tensor = BATCH_NORM.run(x, **arguments)
     return y
 
 

@@ -1,31 +1,29 @@
 """Dropout and drop path."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
-
 import torch
 from torch import Generator, Tensor
 
-from fastreg._arguments import (
-    ActivationLike,
-    dense_order,
-    dropout_options,
-    probability,
-)
+from fastreg._arguments import ActivationLike, dense_order, dropout_options, probability
 from fastreg._kernels import load
-from fastreg._ops import fx
+from fastreg._ops._spec import Op, stand_in
+from fastreg.reference import _backward
 from fastreg.reference import _dropout as reference
 from fastreg.reference._mask import Mask
 
-_Result = TypeVar("_Result")
-
-
-def _otherwise(function: Callable[..., _Result], x: Tensor) -> Callable[..., _Result]:
-    """What stands in for `function` when no kernel takes `x`."""
-    return (
-        partial(fx.record, function) if fx.is_traced(x) else getattr(reference, function.__name__)
-    )
+DROPOUT = Op(
+    name="dropout",
+    reference=reference.fused,
+    backward=_backward.dropout,
+    stages={
+        "bias": ("bias",),
+        "activation": ("activation", "slope"),
+        "dropout": ("p",),
+        "drop_path": ("path_p", "scale_by_keep"),
+        "add": ("residual",),
+    },
+)
+_DROPOUT_WITH_MASK = Op(name="dropout_with_mask")
+_APPLY_MASK = Op(name="apply_mask")
 
 
 def dropout(
@@ -51,42 +49,57 @@ def dropout(
         residual: Added last. It must broadcast to x's shape.
         generator: The source of randomness; torch's default one if None.
     """
-    kernels = load.kernels_for(x, bias, residual)
-    if kernels is None:
-        return _otherwise(dropout, x)(
-            x, p, training, inplace,
-            bias=bias, activation=activation, residual=residual, generator=generator,
-        )  # fmt: skip
+    kernel = DROPOUT.kernel_for(x, bias, residual)
+    if kernel is None:
+        return stand_in(dropout, x)(
+            x,
+            p,
+            training,
+            inplace,
+            bias=bias,
+            activation=activation,
+            residual=residual,
+            generator=generator,
+        )
     p, (name, slope) = dropout_options(x, p, training, inplace, activation)
     if p == 0 and bias is None and residual is None and name == "none":
         return x
-    order = dense_order(x)
-    arguments = (x, bias, residual, order, name, slope, p, 0.0, True, generator)
-    direct = inplace and not torch.compiler.is_compiling()
-    y: Tensor = kernels.dropout_(*arguments) if direct else kernels.dropout(*arguments)
-    return x.copy_(y) if inplace and not direct else y
+    copies = inplace and torch.compiler.is_compiling()
+    if inplace and not copies:
+        assert load.extension
+        kernel = load.extension.dropout_
+    y = kernel(
+        x,
+        bias=bias,
+        residual=residual,
+        generator=generator,
+        dim_order=dense_order(x),
+        activation=name,
+        slope=slope,
+        p=p,
+    )
+    return x.copy_(y) if copies else y
 
 
 def dropout_with_mask(
     x: Tensor, p: float = 0.5, *, generator: Generator | None = None
 ) -> tuple[Tensor, Mask]:
     """Apply dropout, and also return its mask for `apply_mask`."""
-    kernels = load.kernels_for(x)
-    if kernels is None or p == 0:
-        return _otherwise(dropout_with_mask, x)(x, p, generator=generator)
+    kernel = _DROPOUT_WITH_MASK.kernel_for(x)
+    if kernel is None or p == 0:
+        return stand_in(dropout_with_mask, x)(x, p, generator=generator)
     p = probability("dropout_with_mask", "p", p)
     order = dense_order(x)
-    y, bits = kernels.dropout_with_mask(x, order, p, generator)
+    y, bits = kernel(x, order, p, generator)
     return y, Mask(bits, x.shape, order, p)
 
 
 def apply_mask(x: Tensor, mask: Mask) -> Tensor:
     """Drop and scale `x` as the dropout that made `mask` did. `x` may have any layout."""
-    kernels = load.kernels_for(x)
-    if kernels is None or not isinstance(mask, Mask):
-        return _otherwise(apply_mask, x)(x, mask)
-    y: Tensor = kernels.apply_mask(x, mask.bits, mask.shape, mask.dim_order, mask.p)
-    return y
+    kernel = _APPLY_MASK.kernel_for(x)
+    if kernel is None or not isinstance(mask, Mask):
+        return stand_in(apply_mask, x)(x, mask)
+    return kernel(x, mask.bits, mask.shape, mask.dim_order, mask.p)
 
 
 def drop_path(
@@ -102,22 +115,19 @@ def drop_path(
 
     Kept samples are scaled by 1 / (1 - p) unless `scale_by_keep` is False.
     """
-    kernels = load.kernels_for(x, residual)
-    if kernels is None:
-        return _otherwise(drop_path, x)(
+    kernel = DROPOUT.kernel_for(x, residual)
+    if kernel is None:
+        return stand_in(drop_path, x)(
             x, p, training, scale_by_keep=scale_by_keep, residual=residual, generator=generator
         )
     p = probability("drop_path", "p", p, training)
     if p == 0 and residual is None:
         return x
-    y: Tensor = kernels.dropout(
-        x, None, residual, dense_order(x), "none", 0.0, 0.0, p, scale_by_keep, generator
+    return kernel(
+        x,
+        residual=residual,
+        generator=generator,
+        dim_order=dense_order(x),
+        path_p=p,
+        scale_by_keep=scale_by_keep,
     )
-    return y
-
-
-def fused(x: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any) -> Tensor:
-    """The general form, with the arguments of `torch.ops.fastreg.dropout`."""
-    kernels = load.kernels_for(x, bias, residual)
-    y: Tensor = (kernels.dropout if kernels else reference.fused)(x, bias, residual, *rest)
-    return y

@@ -13,9 +13,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
-from fastreg._arguments import NO_ACTIVATION, Activation
+from fastreg._arguments import NO_ACTIVATION, Activation, dense_order
 from fastreg._ops import fx
-from fastreg._ops.batch_norm import fused, torch_order
+from fastreg._ops.batch_norm import BATCH_NORM, fused, torch_order
+from fastreg.reference import _batch_norm as reference
 
 
 def normalize(
@@ -32,7 +33,8 @@ def normalize(
 
     The result has x's layout, or with `torch_layout` the one that torch's BatchNorm gives.
     """
-    if not isinstance(x, Proxy):
+    traced = isinstance(x, Proxy)
+    if not traced:
         norm._check_input_dim(x)
         dim_order = torch_order(x) if torch_layout else None
     elif fx.is_leaf(norm, x):
@@ -40,22 +42,51 @@ def normalize(
     else:
         dim_order = fx.record(torch_order, x)
     try:  # a module's __getattr__ costs more than a small kernel
-        weights, buffers = norm._parameters, norm._buffers
-        weight, bias, batches = weights["weight"], weights["bias"], buffers["num_batches_tracked"]
-        mean, variance = buffers["running_mean"], buffers["running_var"]
+        weight = norm._parameters["weight"]
+        bias = norm._parameters["bias"]
+        mean = norm._buffers["running_mean"]
+        variance = norm._buffers["running_var"]
+        batches = norm._buffers["num_batches_tracked"]
     except KeyError:  # pruned or parametrized
-        weight, bias, batches = norm.weight, norm.bias, norm.num_batches_tracked
-        mean, variance = norm.running_mean, norm.running_var
+        weight = norm.weight
+        bias = norm.bias
+        mean = norm.running_mean
+        variance = norm.running_var
+        batches = norm.num_batches_tracked
     training = norm.training
-    ranks = _ranks(norm.process_group) if training and isinstance(norm, _SYNCED) else _ALONE
+    group, ranks = _ranks(norm.process_group) if training and isinstance(norm, _SYNCED) else _ALONE
     if not training:
-        training, batches = mean is None and variance is None, None
+        training = mean is None and variance is None
+        batches = None
     elif not norm.track_running_stats:
         mean = variance = batches = None
-    return fused(
-        x, mean, variance, batches, weight, bias, residual, training,
-        norm.momentum, norm.eps, dim_order, *activation, p, path_p, scale_by_keep, None, *ranks,
-    )  # fmt: skip
+
+    run = BATCH_NORM.kernel_for(x, mean, variance, weight, bias, residual)
+    if run is None:
+        run = functools.partial(fx.record, fused) if traced else reference.fused
+    elif dim_order is None:
+        dim_order = dense_order(x)
+    y: Tensor = run(
+        x,
+        running_mean=mean,
+        running_var=variance,
+        batches=batches,
+        weight=weight,
+        bias=bias,
+        residual=residual,
+        training=training,
+        momentum=norm.momentum,
+        eps=norm.eps,
+        group=group,
+        ranks=ranks,
+        dim_order=dim_order,
+        activation=activation[0],
+        slope=activation[1],
+        p=p,
+        path_p=path_p,
+        scale_by_keep=scale_by_keep,
+    )
+    return y
 
 
 _ALONE = ("", 1)

@@ -1,52 +1,44 @@
 """The backward kernel ops again, from the reference, so that their results are differentiable.
 
-The C++ autograd functions call these for a double backward, or a batched or dual gradient. Their
+The C++ backward nodes call these for a double backward, or a batched or dual gradient. Their
 arguments are the kernel ops' own: see csrc/ops.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastreg._arguments import Activation
 from fastreg.reference._batch_norm import affine
-from fastreg.reference._epilogue import activate, along, scale_kept, widen
+from fastreg.reference._epilogue import Epilogue, activate, along, scale_kept, widen
 from fastreg.reference._mask import Mask
 from fastreg.reference._moments import batch_moments
 
 
-def register() -> None:
-    """Implement the ops that the extension declares."""
-    for name, function in ("dropout", _dropout), ("batch_norm", _batch_norm):
-        torch.library.impl(
-            f"fastreg::_{name}_backward_reference", "CompositeImplicitAutograd", function
-        )
+def _holds_gate(bits: Tensor | None, e: Epilogue) -> bool:
+    return bits is not None and e.activation in ("relu", "relu6")
 
 
-def _holds_gate(bits: Tensor | None, activation: str) -> bool:
-    return bits is not None and activation in ("relu", "relu6")
-
-
-def _through_mask(
-    grad: Tensor, bits: Tensor | None, dim_order: Sequence[int], p: float, activation: str
-) -> Tensor:
+def _through_mask(grad: Tensor, bits: Tensor | None, e: Epilogue) -> Tensor:
     if bits is None:
         return grad
-    kept = Mask(bits, grad.shape, dim_order, p).to_bool()
-    scaled = scale_kept(grad, kept, p)
-    return scaled.where(kept, 0) if _holds_gate(bits, activation) else scaled
+    kept = Mask(bits, grad.shape, e.dim_order or (), e.p).to_bool()
+    scaled = scale_kept(grad, kept, e.p)
+    return scaled.where(kept, 0) if _holds_gate(bits, e) else scaled
 
 
-def _through_path(x: Tensor, uniform: Tensor | None, p: float, scale: bool) -> Tensor:
-    return x if uniform is None else scale_kept(x, along(uniform.double() >= p, 0, x), p, scale)
+def _through_path(x: Tensor, uniform: Tensor | None, e: Epilogue) -> Tensor:
+    if uniform is None:
+        return x
+    return scale_kept(x, along(uniform.double() >= e.path_p, 0, x), e.path_p, e.scale_by_keep)
 
 
-def _through_activation(grad: Tensor, z: Tensor, activation: Activation, graph: bool) -> Tensor:
-    return torch.autograd.grad(activate(z, activation), z, grad, create_graph=graph)[0]
+def _through_activation(grad: Tensor, z: Tensor, e: Epilogue, graph: bool) -> Tensor:
+    return torch.autograd.grad(activate(z, e), z, grad, create_graph=graph)[0]
 
 
-def _dropout(
+def dropout(
     grad: Tensor,
     x: Tensor | None,
     bias: Tensor | None,
@@ -54,25 +46,21 @@ def _dropout(
     path: Tensor | None,
     x_type: torch.dtype,
     bias_type: torch.dtype | None,
-    dim_order: Sequence[int],
-    activation: str,
-    slope: float,
-    p: float,
-    path_p: float,
-    scale_by_keep: bool,
+    *epilogue: Any,
 ) -> tuple[Tensor, Tensor]:
+    e = Epilogue(*epilogue)
     graph = torch.is_grad_enabled()
-    g = _through_path(widen(grad), path, path_p, scale_by_keep)
-    g = _through_mask(g, mask, dim_order, p, activation)
+    g = _through_path(widen(grad), path, e)
+    g = _through_mask(g, mask, e)
     if x is not None:
         with torch.enable_grad():
             z = x.to(g.dtype) + (0 if bias is None else bias)
-            g = _through_activation(g, z, (activation, slope), graph)
+            g = _through_activation(g, z, e, graph)
     grad_bias = g.new_empty(0) if bias_type is None else g.sum_to_size(g.size(-1)).to(bias_type)
     return g.to(x_type), grad_bias
 
 
-def _batch_norm(
+def batch_norm(
     grad: Tensor,
     x: Tensor,
     weight: Tensor | None,
@@ -86,16 +74,12 @@ def _batch_norm(
     eps: float,
     group: str,
     wanted: Sequence[bool],
-    dim_order: Sequence[int],
-    activation: str,
-    slope: float,
-    p: float,
-    path_p: float,
-    scale_by_keep: bool,
-    _bias_type: torch.dtype | None = None,
+    _bias_type: torch.dtype | None,
+    *epilogue: Any,
 ) -> tuple[Tensor, ...]:
+    e = Epilogue(*epilogue)
     graph = torch.is_grad_enabled()
-    g = _through_mask(widen(grad), mask, dim_order, p, activation)
+    g = _through_mask(widen(grad), mask, e)
     with torch.enable_grad():
         # Aliases, so that one input being computed from another does not count twice.
         x = x.view_as(x)
@@ -107,10 +91,10 @@ def _batch_norm(
             mean_high, mean_low, invstd = statistics[:3]
             centred = x.to(g.dtype) - along(mean_high, 1, x) - along(mean_low, 1, x)
         branch = affine(centred, invstd, weight, bias).to(g.dtype)
-        branch = _through_path(branch, path, path_p, scale_by_keep)
-        if activation != "none" and not _holds_gate(mask, activation):
+        branch = _through_path(branch, path, e)
+        if e.activation != "none" and not _holds_gate(mask, e):
             z = branch if residual is None else branch + residual
-            g = _through_activation(g, z, (activation, slope), graph)
+            g = _through_activation(g, z, e, graph)
         inputs = [
             t for t, want in zip((x, weight, bias), wanted, strict=False) if t is not None and want
         ]

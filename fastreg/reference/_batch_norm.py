@@ -1,6 +1,7 @@
 """BatchNorm in plain PyTorch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -8,11 +9,11 @@ from torch.nn import functional
 
 from fastreg._arguments import ActivationLike, batch_norm_options, is_exporting
 from fastreg._recompute import check_repeatable, in_backward
+from fastreg.reference._checks import check_along, check_input, check_placed, check_shape
 from fastreg.reference._epilogue import (
+    Epilogue,
     activate,
     along,
-    check_along,
-    check_input,
     drop_elements,
     drop_samples,
     result_type,
@@ -38,39 +39,50 @@ def batch_norm(
     generator: Generator | None = None,
 ) -> Tensor:
     """See `fastreg.batch_norm`."""
-    options = batch_norm_options(activation, dropout, drop_path, training)
+    name, slope, p, path_p = batch_norm_options(activation, dropout, drop_path, training)
     return fused(
-        x, running_mean, running_var, None, weight, bias, residual,
-        training, momentum, eps, None, *options, True, generator, "", 1,
-    )  # fmt: skip
+        x,
+        running_mean=running_mean,
+        running_var=running_var,
+        weight=weight,
+        bias=bias,
+        residual=residual,
+        training=training,
+        momentum=momentum,
+        eps=eps,
+        generator=generator,
+        activation=name,
+        slope=slope,
+        p=p,
+        path_p=path_p,
+    )
 
 
 def fused(
     x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    training: bool,
-    momentum: float | None,
-    eps: float,
-    dim_order: Sequence[int] | None,
-    activation: str,
-    slope: float,
-    p: float,
-    path_p: float,
-    scale_by_keep: bool,
-    generator: Generator | None,
-    group: str,
-    _ranks: int,
+    *,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    batches: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    training: bool = False,
+    momentum: float | None = None,
+    eps: float = 1e-5,
+    group: str = "",
+    ranks: int = 1,
+    generator: Generator | None = None,
+    **epilogue: Any,
 ) -> Tensor:
-    """See `fastreg._ops.batch_norm.fused`."""
+    """`torch.ops.fastreg.batch_norm`. It finds the number of `ranks` from the group."""
+    e = Epilogue(**epilogue)
     check_input("batch_norm", x, residual)
     _check(x, running_mean, running_var, weight, bias, training, bool(group), eps)
+    if batches is not None:
+        _check_counter(batches, x)
     compiling = torch.compiler.is_compiling()
-    if generator is not None and p + path_p > 0 and not compiling:
+    if generator is not None and e.p + e.path_p > 0 and not compiling:
         check_repeatable(generator)  # before the statistics move
     if training and not compiling and in_backward():  # the batch was counted in its first pass
         running_mean = running_var = batches = None
@@ -90,11 +102,11 @@ def fused(
         assert running_mean is not None
         assert running_var is not None
         y = _evaluate(widen(x.to(dtype)), running_mean, running_var, weight, bias, eps)
-    y = drop_samples(y, path_p, scale_by_keep, generator)
+    y = drop_samples(y, e, generator)
     if residual is not None:
         y = y + residual
-    y = drop_elements(activate(y, (activation, slope)), x, p, generator).to(dtype)
-    return y if dim_order is None else _arrange(y, dim_order)
+    y = drop_elements(activate(y, e), x, e.p, generator).to(dtype)
+    return y if e.dim_order is None else _arrange(y, e.dim_order)
 
 
 def _arrange(y: Tensor, dim_order: Sequence[int]) -> Tensor:
@@ -191,7 +203,7 @@ def _check(
         )
     if not (eps > 0 if training else eps >= 0):
         need = "positive in training" if training else "non-negative"
-        raise ValueError(f"{op}: eps must be {need}, got {eps}")
+        raise ValueError(f"{op}: eps must be {need}, got {eps:g}")
     if not training and (running_mean is None or running_var is None):
         raise RuntimeError(f"{op}: running_mean and running_var must be given in evaluation mode")
     if (running_mean is None) != (running_var is None):
@@ -200,3 +212,16 @@ def _check(
     check_along("batch_norm", "bias", bias, 1, x)
     check_along("batch_norm", "running_mean", running_mean, 1, x)
     check_along("batch_norm", "running_var", running_var, 1, x)
+    running = [t for t in (running_mean, running_var) if t is not None]
+    if torch.is_grad_enabled() and any(t.requires_grad for t in running):
+        raise RuntimeError(f"{op}: not differentiable with respect to running_mean and running_var")
+
+
+def _check_counter(batches: Tensor, x: Tensor) -> None:
+    name = "num_batches_tracked"
+    if batches.dtype != torch.int64 and not batches.is_floating_point():
+        raise TypeError(
+            f"fastreg.batch_norm: {name} must have dtype torch.int64, got {batches.dtype}"
+        )
+    check_placed("batch_norm", name, batches, x)
+    check_shape("batch_norm", name, batches, [])

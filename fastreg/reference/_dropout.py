@@ -1,13 +1,15 @@
 """Dropout and drop path in plain PyTorch."""
 
+from typing import Any
+
 import torch
 from torch import Generator, Tensor
 
 from fastreg._arguments import ActivationLike, dense_order, dropout_options, probability
+from fastreg.reference._checks import check_along, check_input
 from fastreg.reference._epilogue import (
+    Epilogue,
     activate,
-    check_along,
-    check_input,
     draw_elements,
     drop_elements,
     drop_samples,
@@ -30,15 +32,17 @@ def dropout(
     generator: Generator | None = None,
 ) -> Tensor:
     """See `fastreg.dropout`."""
-    p, parsed = dropout_options(x, p, training, inplace, activation)
-    alone = bias is None and residual is None and parsed[0] == "none"
+    p, (name, slope) = dropout_options(x, p, training, inplace, activation)
+    alone = bias is None and residual is None and name == "none"
     if alone and p == 0:
         return x
     if alone and generator is None and _is_for_torch(x, p):
         return torch.nn.functional.dropout(x, p, True, inplace)
     check_input("dropout", x, residual)
     check_along("dropout", "bias", bias, -1, x)
-    y = fused(x, bias, residual, None, *parsed, p, 0.0, True, generator)
+    y = fused(
+        x, bias=bias, residual=residual, generator=generator, activation=name, slope=slope, p=p
+    )
     return x.copy_(y) if inplace else y
 
 
@@ -95,26 +99,23 @@ def drop_path(
         raise ValueError(
             "fastreg.drop_path: dropping samples needs an input with a batch dimension"
         )
-    return fused(x, None, residual, None, "none", 0.0, 0.0, p, scale_by_keep, generator)
+    return fused(x, residual=residual, generator=generator, path_p=p, scale_by_keep=scale_by_keep)
 
 
 def fused(
     x: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    _dim_order: object,
-    activation: str,
-    slope: float,
-    p: float,
-    path_p: float,
-    scale_by_keep: bool,
-    generator: Generator | None,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    generator: Generator | None = None,
+    **epilogue: Any,
 ) -> Tensor:
-    """See `fastreg._ops.dropout.fused`."""
+    """`torch.ops.fastreg.dropout`."""
+    e = Epilogue(**epilogue)
     dtype = result_type(x, bias, residual)
     y = widen(x.to(dtype))
     if bias is not None:
         y = y + bias
-    y = drop_elements(activate(y, (activation, slope)), x, p, generator)
-    y = drop_samples(y, path_p, scale_by_keep, generator)
+    y = drop_elements(activate(y, e), x, e.p, generator)
+    y = drop_samples(y, e, generator)
     return (y if residual is None else y + residual).to(dtype)

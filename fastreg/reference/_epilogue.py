@@ -1,23 +1,36 @@
 """The pieces that dropout and BatchNorm share."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
-from fastreg._arguments import Activation
 from fastreg._recompute import check_repeatable
+
+
+class Epilogue(NamedTuple):
+    """The last arguments of each op's schema: see csrc/ops/epilogue.h."""
+
+    dim_order: Sequence[int] | None = None
+    activation: str = "none"
+    slope: float = 0.0
+    p: float = 0.0
+    path_p: float = 0.0
+    scale_by_keep: bool = True
 
 
 def widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
 
 
-def activate(z: Tensor, activation: Activation) -> Tensor:
-    name, slope = activation
+def activate(z: Tensor, epilogue: Epilogue) -> Tensor:
+    name = epilogue.activation
     if name == "none":
         return z
     if name == "leaky_relu":
-        return functional.leaky_relu(z, slope)
+        return functional.leaky_relu(z, epilogue.slope)
     if name == "gelu_tanh":
         return functional.gelu(z, approximate="tanh")
     y: Tensor = getattr(functional, name)(z)
@@ -48,42 +61,12 @@ def along(values: Tensor, dim: int, x: Tensor) -> Tensor:
     return values.reshape([values.size(0)] + [1] * (x.dim() - 1 - dim))
 
 
-def drop_samples(x: Tensor, p: float, scale: bool, generator: Generator | None) -> Tensor:
+def drop_samples(x: Tensor, epilogue: Epilogue, generator: Generator | None) -> Tensor:
+    p = epilogue.path_p
     if p == 0 or x.numel() == 0:
         return x
     kept = draw_elements(x.new_empty(x.size(0)), p, generator)
-    return scale_kept(x, along(kept, 0, x), p, scale)
-
-
-def check_input(op: str, x: Tensor, residual: Tensor | None = None) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"fastreg.{op}: input must be a tensor, got {type(x).__name__}")
-    if x.is_nested and x.layout is torch.strided:
-        raise TypeError(
-            f"fastreg.{op}: of nested tensors with the strided layout, only a dropout with no "
-            "keyword arguments is supported. Use layout=torch.jagged"
-        )
-    if not (x.is_floating_point() or x.is_complex()):
-        raise TypeError(f"fastreg.{op}: input must have a floating-point dtype, got {x.dtype}")
-    if residual is not None and (
-        residual.dim() > x.dim()
-        or any(r not in (1, n) for r, n in zip(residual.shape[::-1], x.shape[::-1], strict=False))
-    ):
-        raise RuntimeError(
-            f"fastreg.{op}: residual must broadcast to the input's shape {list(x.shape)}, "
-            f"got {list(residual.shape)}"
-        )
-
-
-def check_along(op: str, name: str, values: Tensor | None, dim: int, x: Tensor) -> None:
-    if values is None:
-        return
-    if x.dim() == 0:
-        raise RuntimeError(f"fastreg.{op}: {name} needs an input with at least one dimension")
-    if values.shape != (x.size(dim),):
-        raise RuntimeError(
-            f"fastreg.{op}: {name} must have shape [{x.size(dim)}], got {list(values.shape)}"
-        )
+    return scale_kept(x, along(kept, 0, x), p, epilogue.scale_by_keep)
 
 
 def result_type(x: Tensor, *others: Tensor | None) -> torch.dtype:

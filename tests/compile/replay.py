@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastreg
 from fastreg._arguments import dense_order
-from fastreg._compile.rewrite import _FUNCTIONS
+from fastreg._ops._spec import Op
 
 
 class Replay(TorchDispatchMode):
@@ -26,26 +26,23 @@ class Replay(TorchDispatchMode):
 
     @contextlib.contextmanager
     def recording(self):
-        with mock.patch.dict(_FUNCTIONS, {op: self._spy(op) for op in _FUNCTIONS}):
+        with mock.patch.object(Op, "run", self._spy(Op.run)):
             yield
 
-    def _spy(self, op):
-        names = [a.name for a in getattr(torch.ops.fastreg, op).default._schema.arguments]
-        real = _FUNCTIONS[op]
-
-        def spy(*values):
-            a = dict(zip(names, values, strict=True))
-            self.calls.append(a | {"op": op})
+    def _spy(self, real):
+        def spy(op, x, **arguments):
+            a = op.defaults() | arguments | {"x": x}
+            self.calls.append(a | {"op": op.name})
             if type(a["x"]) is FakeTensor:  # DDP tries each of its pieces out
-                return real(*values)
-            x, source = a["x"], torch.Generator().manual_seed(len(self.calls))
+                return real(op, x, **arguments)
+            source = torch.Generator().manual_seed(len(self.calls))
             if a["path_p"]:
                 kept = torch.rand(len(x), generator=source, dtype=torch.float32) >= a["path_p"]
                 self._keep(kept.view(-1, *[1] * (x.dim() - 1)), a["path_p"])
             if 0 < a["p"] < 1:
                 ones = torch.empty_permuted(x.shape, a["dim_order"] or dense_order(x)).fill_(1)
                 self._keep(fastreg.dropout(ones, a["p"], generator=source) != 0, a["p"])
-            y = real(*(a | {"generator": source.manual_seed(len(self.calls))}).values())
+            y = real(op, x, **arguments, generator=source.manual_seed(len(self.calls)))
             assert y.grad_fn is None or "fastreg" in y.grad_fn.name()
             return y
 

@@ -151,8 +151,8 @@ def test_sync_batch_norm_on_nccl_never_waits(tmp_path):
     x, grad = leaf(torch.randn(64, 32, 9)), torch.randn(64, 32, 9)
 
     def run(group):
-        options = (True, 0.1, 1e-5, None, "relu", 0.0, 0.0, 0.0, True, None, group, 1)
-        y = fastreg._ops.batch_norm.fused(x, *[None] * 6, *options)
+        options = {"training": True, "dim_order": (0, 1, 2), "activation": "relu"}
+        y = torch.ops.fastreg.batch_norm(x, group=group, **options)
         return y, torch.autograd.grad(y, x, grad)
 
     try:

@@ -13,7 +13,7 @@ import torch
 
 from fastreg import __main__ as self_check
 from fastreg._kernels import gpu, load, nvcc
-from tests.support import python
+from tests.support import ROOT, python
 
 # It logs its arguments, and links a library whose kernels report `error`.
 NVCC = """#!{python} -IS
@@ -78,7 +78,7 @@ def machine(monkeypatch, tmp_path):
             warnings.simplefilter("always")
             choice = gpu.load(extension, forced)
         assert extension.load_backend.called == (choice.name == "cuda")
-        assert gpu.load_triton.called == (choice.name == "triton")
+        assert gpu.load_triton.called == (choice.name != "reference")
         return SimpleNamespace(
             choice=choice,
             extension=extension,
@@ -140,7 +140,6 @@ def test_one_old_gpu_leaves_the_others_their_kernels(machine, monkeypatch, capsy
     found = machine(gpus=[(6, 1), (9, 0)])
     assert found.extension.exclude_gpu.call_args_list == [mock.call(0)]
     monkeypatch.setattr(load, "gpu_choice", found.choice)
-    assert [load.has_gpu_kernels(index) for index in (0, 1)] == [False, True]
 
     monkeypatch.setattr(torch, "zeros", mock.Mock())
     monkeypatch.setattr(torch.cuda, "get_device_name", ["old", "new"].__getitem__)
@@ -148,6 +147,26 @@ def test_one_old_gpu_leaves_the_others_their_kernels(machine, monkeypatch, capsy
     old, new = capsys.readouterr().out.splitlines()
     assert old.startswith("cuda:0, old: reference")
     assert new.startswith("cuda:1, new: cuda")
+
+
+def test_each_kernel_comes_from_the_latest_back_end_that_has_it(emulator):
+    """In a process of its own, since it gives kernels to GPUs that are not there."""
+    script = """
+import torch
+from fastreg._kernels import gpu, load
+from tests import backends
+def served(op):
+    return [load.extension.has_kernel(op, torch.device("cuda", k)) for k in (0, 1)]
+assert served("dropout") == [False, False]
+load.extension.load_backend("cuda", backends.emulator_library())
+assert (served("dropout"), served("augment")) == ([True, True], [False, False])
+gpu.load_triton(load.extension)
+load.extension.load_backend("cuda", backends.emulator_library())
+load.extension.exclude_gpu(0)
+assert served("dropout") == served("augment") == [False, True]
+"""
+    result = python("-c", script, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
 
 
 def test_nvcc_gets_the_compiler_in_cxx(machine, monkeypatch):
@@ -200,5 +219,10 @@ def test_architectures(monkeypatch):
 def test_the_choice_is_not_traced(monkeypatch):
     monkeypatch.setattr(load, "gpu_choice", None)
     monkeypatch.setattr(gpu, "load", mock.Mock(return_value=gpu.Choice("cuda", "")))
-    traced = torch.compile(lambda x: x + load.has_gpu_kernels(0), backend="eager", fullgraph=True)
-    assert traced(torch.zeros(())) == 1
+    traced = torch.compile(
+        lambda x: x + load.has_kernel("dropout", torch.device("cuda", 0)),
+        backend="eager",
+        fullgraph=True,
+    )
+    traced(torch.zeros(()))
+    assert gpu.load.call_count == 1

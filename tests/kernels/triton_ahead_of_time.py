@@ -30,7 +30,7 @@ triton.runtime.driver.set_active(
 )
 for module in augment, batch_norm, channels, sgd:
     module.DEVICE = "cpu"
-load.extension.use_python_backend("cpu", launchers, True)
+load.extension.use_python_backend("cpu", launchers)
 
 if kind == "cuda":
     ASSEMBLY, WIDE = "ptx", [rf"{op}\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64)" for op in ("ld", "st")]

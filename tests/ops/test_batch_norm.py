@@ -262,28 +262,6 @@ def test_bad_input_updates_nothing(shape, eps, error, message):
         block(x)
 
 
-@pytest.mark.parametrize(
-    ("change", "error", "message"),
-    [
-        ({"x": torch.ones(3)}, RuntimeError, r"shape \(N, C, ...\)"),
-        ({"x": torch.ones(2, 3).long()}, TypeError, "torch.int64"),
-        ({"running_var": None}, ValueError, "together"),
-        ({"running_var": None, "training": False}, RuntimeError, "evaluation mode"),
-        ({"running_var": torch.ones(2)}, RuntimeError, "running_var must have shape"),
-        ({"residual": torch.ones(3, 3)}, RuntimeError, "residual must broadcast"),
-        ({"dropout": 2}, ValueError, r"dropout must be in \[0, 1\], got 2"),
-        ({"drop_path": -1}, ValueError, "drop_path must be in"),
-        ({"activation": torch.nn.Tanh()}, ValueError, "activation must be"),
-    ],
-)
-def test_bad_arguments(change, error, message):
-    mean = torch.zeros(3)
-    change = {k: v.to(mean.device) if torch.is_tensor(v) else v for k, v in change.items()}
-    arguments = {"x": torch.randn(2, 3), "running_mean": mean, "running_var": torch.ones(3)}
-    with unchanged(mean), pytest.raises(error, match=message):
-        fastreg.batch_norm(**arguments | {"training": True, "dropout": 0.5} | change)
-
-
 def test_empty_batch():
     norm, x = fastreg.nn.BatchNorm2d(3), leaf(torch.empty(0, 3, 4, 4))
     with unchanged(norm.running_mean, norm.running_var):

@@ -107,33 +107,6 @@ def test_p_one_gives_zeros():
         assert not torch.autograd.grad(y.sum(), x)[0].any()
 
 
-@pytest.mark.parametrize("p", [-0.1, 1.5, math.nan])
-@pytest.mark.parametrize("op", [fastreg.dropout, fastreg.dropout_with_mask, fastreg.drop_path])
-def test_bad_probability(op, p):
-    x = torch.ones(3)
-    with unchanged(x), pytest.raises(ValueError, match=rf"p must be in \[0, 1\], got {p}"):
-        op(x, p)
-
-
-@pytest.mark.parametrize(
-    ("x", "options", "error", "message"),
-    [
-        (torch.ones(3).long(), {}, TypeError, "input must .* got torch.int64"),
-        ([1.0], {}, TypeError, "input must be a tensor, got list"),
-        (torch.ones(2, 3), {"bias": torch.ones(2)}, RuntimeError, r"bias must have shape \[3\]"),
-        (torch.ones(()), {"bias": torch.ones(1)}, RuntimeError, "at least one dimension"),
-        (torch.ones(3), {"residual": torch.ones(2, 3)}, RuntimeError, "residual must broadcast"),
-        (torch.ones(3), {"activation": "tanh"}, ValueError, "activation must be .* got 'tanh'"),
-        (torch.ones(3), {"activation": "relu", "inplace": True}, ValueError, "inplace"),
-    ],
-)
-def test_bad_arguments(x, options, error, message):
-    device = torch.get_default_device()  # the parameters were made before the back end chose it
-    x, options = _pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), (x, options))
-    with unchanged(), pytest.raises(error, match=message):
-        fastreg.dropout(x, 0.5, **options)
-
-
 @all_dtypes
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_dropping_does_not_hide_overflow(value, dtype):

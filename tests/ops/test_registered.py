@@ -1,11 +1,16 @@
 """torch.ops.fastreg, called directly."""
 
+import inspect
 import time
 
 import pytest
 import torch
 
 import fastreg
+from fastreg._kernels import load
+from fastreg._ops.batch_norm import BATCH_NORM
+from fastreg._ops.dropout import DROPOUT
+from fastreg.reference._epilogue import Epilogue
 from tests.support import in_form, leaf
 
 
@@ -148,6 +153,28 @@ def test_a_wrong_shape_dtype_or_device_is_refused(name, key, one_backend):
             find(name)(**arguments | {key: bad})
 
 
+@pytest.mark.parametrize("op", [DROPOUT, BATCH_NORM], ids=lambda op: op.name)
+def test_a_reference_has_its_ops_arguments(op):
+    parameters = inspect.signature(op.reference).parameters.values()
+    own = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    assert {"x": None} | own | Epilogue._field_defaults | {"dim_order": []} == op.defaults()
+
+
+def test_an_eager_call_binds_as_a_python_function_does(one_backend):
+    x, call = torch.randn(2, 3), load.extension.dropout
+    backwards = {"p": 0.0, "".join(["dim_", "order"]): [0, 1], "residual": x, "x": x}
+    assert torch.equal(call(**backwards), 2 * x)
+    assert torch.equal(call(x, None, x, None, [0, 1]), 2 * x)
+    for arguments, keywords, message in (
+        ((), {}, "needs the argument x"),
+        ((x,), {"x": x}, "unexpected argument x"),
+        ((x,), {"rate": 1}, "unexpected argument rate"),
+        ((x,) * 11, {}, "takes 10 arguments, got 11"),
+    ):
+        with pytest.raises(TypeError, match=message):
+            call(*arguments, **keywords)
+
+
 def test_two_threads_take_part(threads, cpu_kernels):
     """Counts CPU time, not speed: a build without threads spends all of it in this one."""
     threads(2)
@@ -167,9 +194,9 @@ def test_two_threads_take_part(threads, cpu_kernels):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"eps": "small"}, "eps must be float, got str"),
-        ({"momentum": [0.1]}, "momentum must be .*float.*, got list"),
-        ({"generator": 3}, "generator must be .*Generator.*, got int"),
+        ({"eps": "small"}, "eps must be of type float, got str"),
+        ({"momentum": [0.1]}, "momentum must be of type float, got list"),
+        ({"generator": 3}, "generator must be of type Generator, got int"),
     ],
 )
 def test_an_eager_call_names_an_argument_of_the_wrong_type(options, message, one_backend):

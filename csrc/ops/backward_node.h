@@ -1,4 +1,4 @@
-// The autograd node of an op with one result, attached once that result is computed.
+// The autograd node of an op, attached once its results are computed.
 //
 // torch::autograd::Function costs several times a small kernel, in maps, sets and descriptions of
 // each input. This does what torch's own nodes do, and no more.
@@ -17,9 +17,6 @@ namespace fastreg::ops {
 using torch::autograd::edge_list;
 using torch::autograd::variable_list;
 
-// What a backward pass needs beside tensors. Compiled autograd can hash and pass on an IValue.
-using Options = c10::SmallVector<c10::IValue, 16>;
-
 inline bool needs_grad(std::initializer_list<TensorRef> tensors) {
   return at::GradMode::is_enabled() && std::ranges::any_of(tensors, [](TensorRef t) {
            return t->defined() && t->requires_grad();
@@ -37,18 +34,37 @@ inline Tensor with_gradient_edge(const Tensor& values, const torch::autograd::Ed
   return input;
 }
 
-// A `Pass` has a name, its numbers of inputs and of saved tensors, and
-//   backward(grad, wanted, saved, options, edges)
-// which returns a gradient for each input. `grad` is undefined if it is zero. `edges` lead to the
-// inputs, except under compiled autograd, which has no double backward.
+// What a backward pass is called with.
+template <size_t kInputs, size_t kSaved>
+struct BackwardCall {
+  const variable_list& grads;  // of the outputs; undefined where one is zero
+  std::array<bool, kInputs> wanted;
+  std::array<MaybeTensor, kSaved> saved;
+  const edge_list& edges;  // to the inputs. Compiled autograd has none, and no double backward
+};
+
+// A `Pass` is a struct of what the backward pass needs beside tensors. It has
+//   kName, kOutputs, kInputs and kSaved
+//   key(), a tuple of all its fields, by which compiled autograd tells calls apart
+//   backward(call), which returns a gradient for each input
 template <class Pass>
-class History final : public torch::autograd::Node {
-  using Wanted = std::array<bool, Pass::kInputs>;
-  using Saved = std::array<MaybeTensor, Pass::kSaved>;
+class BackwardNode final : public torch::autograd::Node {
+  using Call = BackwardCall<Pass::kInputs, Pass::kSaved>;
+  using Wanted = decltype(Call::wanted);
+  using Saved = decltype(Call::saved);
 
  public:
-  static void attach(const Tensor& result, std::array<TensorRef, Pass::kInputs> inputs,
-                     std::array<TensorRef, Pass::kSaved> saved, Options&& options) {
+  // Any input or saved tensor may be absent. A saved one may be an output.
+  struct Tensors {
+    std::array<TensorRef, Pass::kOutputs> outputs;
+    std::array<TensorRef, Pass::kInputs> inputs;
+    std::array<TensorRef, Pass::kSaved> saved;
+  };
+
+  explicit BackwardNode(Pass&& pass) : pass_(std::move(pass)) {}
+
+  static void attach(Pass&& pass, const Tensors& tensors) {
+    const auto& [outputs, inputs, saved] = tensors;
     if (const auto& functorch = at::functorch::functorchTLSAccessor()) {
       functorch->checkSupportsCppAutogradFunction();
     }
@@ -59,13 +75,16 @@ class History final : public torch::autograd::Node {
                                   " has no forward-mode derivative");
       edges[i] = torch::autograd::impl::gradient_edge(*inputs[i]);
     }
-    const auto node = create();
+    const auto node = create(std::move(pass));
     node->set_next_edges(std::move(edges));
-    node->options_ = std::move(options);
+    for (const TensorRef output : outputs) torch::autograd::set_history(*output, node);
     for (size_t i = 0; i < saved.size(); ++i) {
-      if (saved[i]->defined()) node->saved_[i] = torch::autograd::SavedVariable(*saved[i], false);
+      if (!saved[i]->defined()) continue;
+      const bool is_output =
+          std::ranges::any_of(outputs, [&](TensorRef t) { return t->is_same(*saved[i]); });
+      node->saved_[i] = torch::autograd::SavedVariable(*saved[i], is_output);
+      node->is_output_[i] = is_output;
     }
-    torch::autograd::set_history(result, node);
     // From torch 2.14 on.
     if constexpr (requires { fire_node_creation_hooks(node); }) fire_node_creation_hooks(node);
   }
@@ -78,8 +97,8 @@ class History final : public torch::autograd::Node {
   }
 
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& arguments) const override {
-    for (const auto& variable : saved_) arguments.collect(variable, false);
-    arguments.collect(options_tuple());
+    for (size_t i = 0; i < saved_.size(); ++i) arguments.collect(saved_[i], is_output_[i]);
+    arguments.collect(c10::IValue(pass_.key()));
   }
 
   // Puts a call of the backward pass into compiled autograd's graph.
@@ -91,18 +110,17 @@ class History final : public torch::autograd::Node {
     dynamo::PackedArgs packed;
     packed.pack(wanted());
     for (const MaybeTensor& t : saved) packed.pack(t);
-    packed.pack(options_tuple());
     std::vector<at::TypePtr> schema;
     for (const c10::IValue& value : packed.vec()) {
       schema.push_back(value.isTensor() ? at::TensorType::get() : value.type());
     }
-    const auto run = [](const variable_list& grads, const std::vector<c10::IValue>& values) {
+    const auto run = [pass = pass_](const variable_list& grads,
+                                    const std::vector<c10::IValue>& values) {
       dynamo::PackedArgs packed(values);
       const auto wanted = packed.unpack<Wanted>();
       Saved saved;
       for (MaybeTensor& t : saved) t = packed.unpack<MaybeTensor>();
-      return Pass::backward(grads[0], wanted, saved, values.back().toTupleRef().elements(),
-                            edge_list(Pass::kInputs));
+      return pass.backward({grads, wanted, std::move(saved), edge_list(Pass::kInputs)});
     };
     const auto& compiler = dynamo::getPyCompilerInterface();
     const std::string function =
@@ -118,17 +136,18 @@ class History final : public torch::autograd::Node {
 
  private:
   // torch 2.11 keeps nodes in shared pointers.
-  static auto create() {
-    if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, History>) {
-      return c10::make_intrusive<History>();
+  static auto create(Pass&& pass) {
+    if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, BackwardNode>) {
+      return c10::make_intrusive<BackwardNode>(std::move(pass));
     } else {
-      return std::shared_ptr<History>(new History, [](auto* node) { deleteNode(node); });
+      return std::shared_ptr<BackwardNode>(new BackwardNode(std::move(pass)),
+                                           [](auto* node) { deleteNode(node); });
     }
   }
 
   variable_list apply(variable_list&& grads) override {
     const std::lock_guard lock(mutex_);
-    return Pass::backward(grads[0], wanted(), unpack(), options_, next_edges());
+    return pass_.backward({grads, wanted(), unpack(), next_edges()});
   }
 
   Wanted wanted() const {
@@ -137,20 +156,18 @@ class History final : public torch::autograd::Node {
     return wanted;
   }
 
-  Saved unpack() const {
+  Saved unpack() {
     Saved saved;
     for (size_t i = 0; i < saved.size(); ++i) {
-      if (Tensor t = saved_[i].unpack(); t.defined()) saved[i] = std::move(t);
+      Tensor t = is_output_[i] ? saved_[i].unpack(getptr()) : saved_[i].unpack();
+      if (t.defined()) saved[i] = std::move(t);
     }
     return saved;
   }
 
-  c10::IValue options_tuple() const {
-    return c10::ivalue::Tuple::create(std::vector(options_.begin(), options_.end()));
-  }
-
   std::array<torch::autograd::SavedVariable, Pass::kSaved> saved_;
-  Options options_;
+  std::array<bool, Pass::kSaved> is_output_{};
+  Pass pass_;
 };
 
 }  // namespace fastreg::ops
