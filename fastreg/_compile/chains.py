@@ -50,9 +50,8 @@ class Chain:
         return self.stages == tuple(stage for stage in self.op.stages if stage in self.stages)
 
     def arguments(self) -> dict[str, Any]:
-        """Those of the op's that the steps set, in the order of its schema."""
-        found = {name: value for step in self.steps for name, value in step.arguments.items()}
-        return {name: found[name] for name in self.op.defaults() if name in found}
+        """Those of the op's that the steps set."""
+        return {name: value for step in self.steps for name, value in step.arguments.items()}
 
     def example_order(self) -> tuple[int, ...]:
         function, node = self.layout

@@ -87,8 +87,8 @@ def _replace(chain: Chain, traceable: bool) -> None:
             dim_order = graph.call_function(function, (like,))
     last.op = "call_function"
     last.target = chain.op.registered if traceable else chain.op.run
-    last.args = (x,)
-    last.kwargs = chain.arguments() | {"dim_order": dim_order}
+    last.args = chain.op.in_order(x=x, dim_order=dim_order, **chain.arguments())
+    last.kwargs = {}
     for node in reversed(earlier):
         node.replace_all_uses_with(x)  # what is left reads only the shape
         graph.erase_node(node)

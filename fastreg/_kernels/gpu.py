@@ -76,7 +76,7 @@ def load_cuda(extension: ModuleType) -> None:
     library = nvcc.find_or_build(load=True)
     # Trying a GPU that the process does not use would take hundreds of megabytes on it.
     for index in set(range(torch.cuda.device_count())) - too_old():
-        if torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(index):
+        if torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
             with torch.cuda.device(index):
                 if error := cuda_error(library):
                     raise build.BuildError(f"{library} does not run on cuda:{index}: {error}")

@@ -1,6 +1,6 @@
 """The description of an op, from which each call chooses between its kernels and its reference.
 
-An op's arguments have their names and defaults from its schema in csrc/ops, and every caller passes
+An op's arguments have their names and defaults from its schema in csrc/ops, and callers pass
 them by name. A record of them would take longer to build than a small kernel takes to run.
 """
 
@@ -85,14 +85,18 @@ class Op:
         compiling = torch.compiler.is_compiling()
         if (is_exporting() if compiling else torch._C._is_tracing()) or not self.serves(x):
             return None
-        kernel = self.registered if compiling else getattr(extension, self.name)
-        return kernel
+        function: Function = self.registered if compiling else getattr(extension, self.name)
+        return function
 
-    def run(self, x: Tensor, **arguments: Any) -> Any:
-        """The op, on its kernels or else its reference. Rewritten graphs call this."""
-        function = self.kernel_for(x, *arguments.values()) or self.reference
+    def run(self, *arguments: Any) -> Any:
+        """The op, on its kernels or else its reference. Generated code calls this, by position."""
+        function = self.kernel_for(*arguments) or self.reference
         assert function
-        return function(x, **arguments)
+        return function(*arguments)
+
+    def in_order(self, **arguments: Any) -> tuple[Any, ...]:
+        """All arguments for `run`."""
+        return tuple((self.defaults() | arguments).values())
 
 
 def stand_in(function: Callable[..., _Result], x: object) -> Callable[..., _Result]:

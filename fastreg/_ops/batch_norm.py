@@ -96,10 +96,10 @@ def batch_norm(
     return y
 
 
-def fused(x: Tensor, **arguments: Any) -> Tensor:
+def fused(*arguments: Any, **keywords: Any) -> Tensor:
     """The op as a function, which torch.fx can record and pickle."""
-    y: Tensor = BATCH_NORM.run(x, **arguments)
-    return y
+    run = BATCH_NORM.kernel_for(*arguments, *keywords.values()) or reference.fused
+    return run(*arguments, **keywords)
 
 
 _CONTIGUOUS = {rank: tuple(range(rank)) for rank in range(2, 6)}

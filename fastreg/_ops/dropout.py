@@ -99,7 +99,8 @@ def apply_mask(x: Tensor, mask: Mask) -> Tensor:
     kernel = _APPLY_MASK.kernel_for(x)
     if kernel is None or not isinstance(mask, Mask):
         return stand_in(apply_mask, x)(x, mask)
-    return kernel(x, mask.bits, mask.shape, mask.dim_order, mask.p)
+    y: Tensor = kernel(x, mask.bits, mask.shape, mask.dim_order, mask.p)
+    return y
 
 
 def drop_path(
@@ -123,7 +124,7 @@ def drop_path(
     p = probability("drop_path", "p", p, training)
     if p == 0 and residual is None:
         return x
-    return kernel(
+    y: Tensor = kernel(
         x,
         residual=residual,
         generator=generator,
@@ -131,3 +132,4 @@ def drop_path(
         path_p=p,
         scale_by_keep=scale_by_keep,
     )
+    return y

@@ -42,11 +42,13 @@ def normalize(
     else:
         dim_order = fx.record(torch_order, x)
     try:  # a module's __getattr__ costs more than a small kernel
-        weight = norm._parameters["weight"]
-        bias = norm._parameters["bias"]
-        mean = norm._buffers["running_mean"]
-        variance = norm._buffers["running_var"]
-        batches = norm._buffers["num_batches_tracked"]
+        parameters = norm._parameters
+        buffers = norm._buffers
+        weight = parameters["weight"]
+        bias = parameters["bias"]
+        mean = buffers["running_mean"]
+        variance = buffers["running_var"]
+        batches = buffers["num_batches_tracked"]
     except KeyError:  # pruned or parametrized
         weight = norm.weight
         bias = norm.bias
@@ -66,15 +68,16 @@ def normalize(
         run = functools.partial(fx.record, fused) if traced else reference.fused
     elif dim_order is None:
         dim_order = dense_order(x)
+    # With fifteen names or more, Python would build a dict for the call.
     y: Tensor = run(
         x,
-        running_mean=mean,
-        running_var=variance,
-        batches=batches,
-        weight=weight,
-        bias=bias,
-        residual=residual,
-        training=training,
+        mean,
+        variance,
+        batches,
+        weight,
+        bias,
+        residual,
+        training,
         momentum=norm.momentum,
         eps=norm.eps,
         group=group,

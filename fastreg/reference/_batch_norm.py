@@ -60,7 +60,6 @@ def batch_norm(
 
 def fused(
     x: Tensor,
-    *,
     running_mean: Tensor | None = None,
     running_var: Tensor | None = None,
     batches: Tensor | None = None,
@@ -73,10 +72,11 @@ def fused(
     group: str = "",
     ranks: int = 1,
     generator: Generator | None = None,
-    **epilogue: Any,
+    *epilogue: Any,
+    **named_epilogue: Any,
 ) -> Tensor:
     """`torch.ops.fastreg.batch_norm`. It finds the number of `ranks` from the group."""
-    e = Epilogue(**epilogue)
+    e = Epilogue(*epilogue, **named_epilogue)
     check_input("batch_norm", x, residual)
     _check(x, running_mean, running_var, weight, bias, training, bool(group), eps)
     if batches is not None:

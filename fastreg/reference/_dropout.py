@@ -104,14 +104,14 @@ def drop_path(
 
 def fused(
     x: Tensor,
-    *,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     generator: Generator | None = None,
-    **epilogue: Any,
+    *epilogue: Any,
+    **named_epilogue: Any,
 ) -> Tensor:
     """`torch.ops.fastreg.dropout`."""
-    e = Epilogue(**epilogue)
+    e = Epilogue(*epilogue, **named_epilogue)
     dtype = result_type(x, bias, residual)
     y = widen(x.to(dtype))
     if bias is not None:

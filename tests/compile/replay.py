@@ -30,19 +30,19 @@ class Replay(TorchDispatchMode):
             yield
 
     def _spy(self, real):
-        def spy(op, x, **arguments):
-            a = op.defaults() | arguments | {"x": x}
+        def spy(op, *arguments):
+            a = dict(zip(op.defaults(), arguments, strict=True))
             self.calls.append(a | {"op": op.name})
             if type(a["x"]) is FakeTensor:  # DDP tries each of its pieces out
-                return real(op, x, **arguments)
-            source = torch.Generator().manual_seed(len(self.calls))
+                return real(op, *arguments)
+            x, source = a["x"], torch.Generator().manual_seed(len(self.calls))
             if a["path_p"]:
                 kept = torch.rand(len(x), generator=source, dtype=torch.float32) >= a["path_p"]
                 self._keep(kept.view(-1, *[1] * (x.dim() - 1)), a["path_p"])
             if 0 < a["p"] < 1:
                 ones = torch.empty_permuted(x.shape, a["dim_order"] or dense_order(x)).fill_(1)
                 self._keep(fastreg.dropout(ones, a["p"], generator=source) != 0, a["p"])
-            y = real(op, x, **arguments, generator=source.manual_seed(len(self.calls)))
+            y = real(op, *(a | {"generator": source.manual_seed(len(self.calls))}).values())
             assert y.grad_fn is None or "fastreg" in y.grad_fn.name()
             return y
 

@@ -156,8 +156,9 @@ def test_a_wrong_shape_dtype_or_device_is_refused(name, key, one_backend):
 @pytest.mark.parametrize("op", [DROPOUT, BATCH_NORM], ids=lambda op: op.name)
 def test_a_reference_has_its_ops_arguments(op):
     parameters = inspect.signature(op.reference).parameters.values()
-    own = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-    assert {"x": None} | own | Epilogue._field_defaults | {"dim_order": []} == op.defaults()
+    own = {p.name: p.default for p in parameters if p.default is not p.empty}
+    found = {"x": None} | own | Epilogue._field_defaults | {"dim_order": []}
+    assert list(found.items()) == list(op.defaults().items())
 
 
 def test_an_eager_call_binds_as_a_python_function_does(one_backend):
