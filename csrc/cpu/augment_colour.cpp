@@ -27,7 +27,9 @@ struct Planes {
 
   FASTREG_INLINE Rgb<V> get(int64_t i) const { return {load(r + i), load(g + i), load(b + i)}; }
   FASTREG_INLINE void set(int64_t i, const Rgb<V>& x) const {
-    store(r + i, x.r), store(g + i, x.g), store(b + i, x.b);
+    store(r + i, x.r);
+    store(g + i, x.g);
+    store(b + i, x.b);
   }
 };
 

@@ -51,10 +51,14 @@ struct Window {
     const int64_t y0 = std::max<int64_t>(-top, 0), y1 = std::min(a.height, a.source_height - top);
     const int64_t x0 = std::max<int64_t>(-left, 0), x1 = std::min(a.width, a.source_width - left);
     const bool flip = draw.flip != 0;
-    rows = y1 - y0, length = x1 - x0;
+    rows = y1 - y0;
+    length = x1 - x0;
     from = ((flip ? y1 - 1 : y0) + top) * a.source_width + left + x0;
     first = y0 * a.width + (flip ? a.width - x1 : x0);
-    if (!flip && length == a.width && length == a.source_width) length *= std::exchange(rows, 1);
+    if (!flip && length == a.width && length == a.source_width) {  // the rows are one run
+      length *= rows;
+      rows = 1;
+    }
   }
 };
 
@@ -90,7 +94,9 @@ void crop(const Band& a, int64_t image, const Picture& to) {
       const auto cut = [&](V v) FASTREG_LAMBDA { return is_last ? where(last_lanes, v, V{}) : v; };
       if constexpr (kInterleaved) {
         const auto [r, g, b] = deinterleave(part(0), part(1), part(2));
-        put(0, x, cut(r)), put(1, x, cut(g)), put(2, x, cut(b));
+        put(0, x, cut(r));
+        put(1, x, cut(g));
+        put(2, x, cut(b));
       } else {
         put(0, x, cut(part(0)));
       }
@@ -103,7 +109,10 @@ void crop(const Band& a, int64_t image, const Picture& to) {
       if (--rows == 0) break;
       for (int64_t x = last + W; x < width; x += W) {
         put(0, x, V{});
-        if (kInterleaved) put(1, x, V{}), put(2, x, V{});
+        if (kInterleaved) {
+          put(1, x, V{});
+          put(2, x, V{});
+        }
       }
     }
   }
@@ -173,7 +182,8 @@ void Geometry::warp(const Draw& draw, const Picture& picture) {
         const V dx = lane_numbers<V>() + (x - centre_x - draw.translate_x);
         // The cell before a coordinate, and how far into it. NaN lands in the border.
         const auto locate = [](V at, float size) FASTREG_LAMBDA {
-          at = at > -1 ? at : splat<V>(-1), at = at < size ? at : splat<V>(size);
+          at = at > -1 ? at : splat<V>(-1);
+          at = at < size ? at : splat<V>(size);
           const auto cell = __builtin_convertvector(at + 1, Vec<int32_t>) - 1;
           return std::pair(cell, at - __builtin_convertvector(cell, V));
         };
@@ -184,7 +194,9 @@ void Geometry::warp(const Draw& draw, const Picture& picture) {
         int32_t offsets[W];
         float rights[W], downs[W];
         const auto offset = row * static_cast<int32_t>(pitch) + column;
-        std::memcpy(offsets, &offset, sizeof offset), store(rights, across), store(downs, down);
+        std::memcpy(offsets, &offset, sizeof offset);
+        store(rights, across);
+        store(downs, down);
 
         for (int l = 0; l < std::min<int64_t>(W, width - x); l += 4) {
           Pixel block[4];

@@ -30,7 +30,7 @@ FASTREG_INLINE V radius(V u) {
   const V square = madd(n, splat<V>(-1.38629436f),
                         r * horner(r, -0.17487891f, 0.287546605f, -0.298981905f, 0.331213921f,
                                    -0.399139553f, 0.500043094f, -0.666683674f, 0.999999762f, -2.f));
-  return Math<V>::in_aten([](auto v) FASTREG_LAMBDA { return v.sqrt(); }, square);
+  return Math<V>::sqrt(square);
 }
 
 // sin(2 pi t), for t within [-1/4, 1/4].
@@ -61,8 +61,8 @@ void add_noise(const Band& a, int64_t image, const Picture& picture) {
         }
       }
       for (int64_t c = first; c < std::min(first + 4, a.channels); c += 2) {
-        float *const x = picture[c] + start, *const y = c + 1 < a.channels ? picture[c + 1] + start
-                                                                           : nullptr;
+        float* const x = picture[c] + start;
+        float* const y = c + 1 < a.channels ? picture[c + 1] + start : nullptr;
         for (int64_t i = 0; i < length; i += kWidth<float>) {
           const V size = radius(uniform(words[c - first] + i));
           const V t = 0.5f - uniform(words[c - first + 1] + i);  // from half a turn, backwards

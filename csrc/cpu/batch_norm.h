@@ -24,7 +24,9 @@ struct Saved {
     return {mean_high[c], mean_low[c], invstd[c]};
   }
   FASTREG_INLINE void set(int64_t c, Statistics<A> s) const {
-    mean_high[c] = s.mean_high, mean_low[c] = s.mean_low, invstd[c] = s.invstd;
+    mean_high[c] = s.mean_high;
+    mean_low[c] = s.mean_low;
+    invstd[c] = s.invstd;
   }
 };
 
@@ -65,17 +67,18 @@ struct Epilogue {
   using V = Lanes<A>;
   // A gradient that may be worth keeping between the passes, with no rounding in the way.
   static constexpr bool kCostly = std::is_same_v<Act, Curve<V>> && std::is_same_v<T, A>;
-  // So short that a test or a sum that is not needed would show.
+  // So short that a sum that is not needed would show.
   static constexpr bool kLean = kForm != Form::General && !std::is_same_v<Act, Curve<V>>;
+  static constexpr bool kShortcut = kForm == Form::Shortcut;
   const T* residual;
   Act activation;
-  MaskLanes<A, kForm == Form::General> mask;
+  MaskLanes<A> mask;
   PathLanes<A> path;
 
-  Epilogue(const BatchNorm& a, const Group& group)
+  explicit Epilogue(const BatchNorm& a)
       : residual(static_cast<const T*>(a.residual.data)),
         activation(a.activation),
-        mask(a.mask, group.cuts_bytes()),
+        mask(a.mask),
         path(a.path) {}
 
   FASTREG_INLINE bool adds() const {
@@ -108,25 +111,22 @@ struct Epilogue {
 
 // `plain` and `shortcut`: whether the pass's own arguments allow that form.
 template <class T, class F>
-void with_epilogue(const BatchNorm& a, const Group& group, bool plain, bool shortcut, F f) {
+void with_epilogue(const BatchNorm& a, bool plain, bool shortcut, F f) {
   using V = Wide<T>;
   const bool drops = a.mask.p > 0 || a.path.uniform;
-  if (shortcut && !drops && !(a.mask.bits && group.cuts_bytes()))
-    return f(Epilogue<T, Gate<V>, Form::Shortcut>(a, group));
+  if (shortcut && !drops) return f(Epilogue<T, Gate<V>, Form::Shortcut>(a));
   with_activation<V>(a.activation, [&]<class Act>(Act) {
-    if (plain && !drops && !a.residual && !a.mask.bits)
-      return f(Epilogue<T, Act, Form::Plain>(a, group));
-    f(Epilogue<T, Act, Form::General>(a, group));
+    if (plain && !drops && !a.residual && !a.mask.bits) return f(Epilogue<T, Act, Form::Plain>(a));
+    f(Epilogue<T, Act, Form::General>(a));
   });
 }
 
 inline Plan plan(const BatchNorm& a, bool two_passes) {
-  // For many channels of few values, sharing out the coefficients is worth a slow way to the mask.
-  const auto [channels, inner] = a.channels;
-  const bool wide = channels > 2048 && a.numel < 64 * channels && inner < kAlignment;
-  return Plan(
-      a.numel, a.channels,
-      {two_passes, a.mask.bits && !wide, a.path.uniform != nullptr, a.activation.is_curve()});
+  return Plan(a.numel, a.channels,
+              {.two_passes = two_passes,
+               .mask = a.mask.bits != nullptr,
+               .path = a.path.uniform != nullptr,
+               .costly = a.activation.is_curve()});
 }
 
 }  // namespace fastreg::cpu

@@ -10,7 +10,7 @@ template <class A>
 void gradient_rows(const BatchNormBackward& a, const Group& group, const double* sum_g,
                    const double* sum_gd, double count, const Table<A>& table) {
   const Saved<A> saved(a, group);
-  const double share = a.training ? 1 / count : 0;
+  const double share = 1 / count;
   const Scratch<A> memory(2, group.channels);
   A *const weight = memory[0], *const bias = memory[1];
   A *const slope = table[kSlope], *const offset = table[kOffset];
@@ -19,7 +19,10 @@ void gradient_rows(const BatchNormBackward& a, const Group& group, const double*
   for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
     const Statistics<A> s = saved.get(c);
     const auto g = ChannelGradient<A>::of(s, s.scale(weight[c]), sum_g[c], sum_gd[c], share);
-    weight[c] = g.weight, bias[c] = g.bias, slope[c] = g.slope, offset[c] = g.offset;
+    weight[c] = g.weight;
+    bias[c] = g.bias;
+    slope[c] = g.slope;
+    offset[c] = g.offset;
   });
   write(a.grad_weight, group.first, group.channels, weight);
   write(a.grad_bias, group.first, group.channels, bias);
@@ -39,32 +42,34 @@ void input_gradient(const BatchNormBackward& a, const Group& group, const Table<
     const V g =
         epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n), grad_residual);
     grad_x.store(i, madd(g, k[kScale], madd(d, k[kSlope], k[kOffset])), n);
-    prefetch<false>(x, i + far), prefetch<false>(grad_y, i + far);
+    prefetch<false>(x, i + far);
+    prefetch<false>(grad_y, i + far);
   };
   for_each_tile(group, [&](Tile tile) { map_tile<5>(group, tile, table, body); });
 }
 
 // The body of the first pass, whose terms are g and g * d. With constant statistics it is the only
-// pass, and stores the gradients. If it `leaves` g, the second pass finds that in grad_x.
+// pass, and stores the gradients. If it `keeps_g`, the second pass finds g in grad_x.
 template <class T, bool kStores, class E>
-auto first_pass(const BatchNormBackward& a, const Group& group, E epilogue, bool leaves) {
+auto first_pass(const BatchNormBackward& a, const Group& group, E epilogue, bool keeps_g) {
   using A = Arithmetic<T>;
   using V = Lanes<A>;
   const auto *x = static_cast<const T*>(a.x.data), *grad_y = static_cast<const T*>(a.grad_y.data);
   const int64_t near = group.near(sizeof(T));
-  const bool stores = leaves || !a.training, needs_x = a.needs_sums() || a.activation.kind;
+  const bool stores = keeps_g || !a.training, needs_x = a.needs_sums() || a.activation.kind;
   const Output<T> grad_x(stores ? a.grad_x : Array{}, a.numel,
-                         leaves ? Stream::Never : Stream::Training, nullptr, near);
+                         keeps_g ? Stream::Never : Stream::Training, nullptr, near);
   const Output<T> grad_residual(stores ? a.grad_residual : Array{}, a.numel, Stream::Training,
                                 nullptr, near);
   // An x that nothing depends on is not fetched: the gradient stands in for it.
   return [=, x = needs_x ? x : grad_y](int64_t i, int n,
                                        const Coefficients<A, 3>& k) FASTREG_MUTABLE_LAMBDA {
-    prefetch(x, i + near), prefetch(grad_y, i + near);
+    prefetch(x, i + near);
+    prefetch(grad_y, i + near);
     const V d = load(x + i, n) - k[kMean];
     const V g = epilogue.backward(i, n, madd(d, k[kScale], k[kShift]), load(grad_y + i, n),
                                   kStores ? grad_residual : Output<T>({}, 0));
-    if (kStores && grad_x) grad_x.store(i, E::kCostly && leaves ? g : g * k[kScale], n);
+    if (kStores && grad_x) grad_x.store(i, E::kCostly && keeps_g ? g : g * k[kScale], n);
     return Terms<A, 2>{g, g * d};
   };
 }
@@ -76,12 +81,12 @@ void backward(const BatchNormBackward& a, const Group& group) {
   normalize_rows(a, group, Saved<A>(a, group), table);
 
   const bool shortcut = a.mask.bits && !a.activation.kind;
-  with_epilogue<T>(a, group, !a.grad_residual, shortcut, [&]<class E>(E epilogue) {
+  with_epilogue<T>(a, !a.grad_residual, shortcut, [&]<class E>(E epilogue) {
     const bool second_pass = a.training && a.grad_x;
-    const bool leaves = E::kCostly && second_pass && !a.pool.all &&
-                        a.activation.kind != Activation::LeakyRelu &&
-                        a.activation.kind != Activation::Hardswish;
-    const auto storing = first_pass<T, true>(a, group, epilogue, leaves);
+    const bool keeps_g = E::kCostly && second_pass && !a.pool.all &&
+                         a.activation.kind != Activation::LeakyRelu &&
+                         a.activation.kind != Activation::Hardswish;
+    const auto storing = first_pass<T, true>(a, group, epilogue, keeps_g);
     if constexpr (E::kLean) {
       if (!a.needs_sums()) {
         return for_each_tile(group, [&](Tile tile) { map_tile<3>(group, tile, table, storing); });
@@ -91,15 +96,16 @@ void backward(const BatchNormBackward& a, const Group& group) {
       const double* const row = a.pool.all + group.first;
       gradient_rows(a, group, row + a.channels.size, row + 2 * a.channels.size, *row, table);
     } else {
-      const auto summing = first_pass<T, !E::kLean>(a, group, epilogue, leaves);
+      // Only a shortcut's loop gains from being compiled a second time without its stores.
+      const auto summing = first_pass<T, !E::kShortcut>(a, group, epilogue, keeps_g);
       const Scratch<double> sums = a.training ? sum_channels<3, 2>(group, table, summing)
                                               : sum_channels<3, 2>(group, table, storing);
       share_sums(a, group, sums);
       gradient_rows(a, group, sums[0], sums[1], a.numel / a.channels.size, table);
     }
-    if (leaves) {
-      input_gradient<T>(a, group, table, Epilogue<T, Identity<Lanes<A>>, Form::Plain>(a, group),
-                        a.grad_x, {});
+    if (keeps_g) {
+      input_gradient<T>(a, group, table, Epilogue<T, Identity<Lanes<A>>, Form::Plain>(a), a.grad_x,
+                        {});
     } else if (second_pass) {
       input_gradient<T>(a, group, table, epilogue, a.grad_y, a.grad_residual);
     }
@@ -108,10 +114,7 @@ void backward(const BatchNormBackward& a, const Group& group) {
 
 }  // namespace
 
-void batch_norm_backward(const BatchNormBackward& given, Context&) {
-  BatchNormBackward a = given;
-  const SpreadPath spread(given.path);
-  a.path = spread;
+void batch_norm_backward(const BatchNormBackward& a, Context&) {
   Types::with(a.x.dtype, [&]<class T>(T) {
     plan(a, true).for_each_group([&](const Group& g) { backward<T>(a, g); });
   });

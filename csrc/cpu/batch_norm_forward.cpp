@@ -17,12 +17,9 @@ void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots
       store(pivots + c, median(load(x0 + c, n), load(x1 + c, n), load(x2 + c, n)), n);
     });
   }
-  const auto across = [=](auto step) FASTREG_LAMBDA {
-    for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
-      pivots[c] = median<Arithmetic<T>>(x0[c * step], x1[c * step], x2[c * step]);
-    });
-  };
-  if (!with_short_planes(inner, across)) across(inner);
+  for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
+    pivots[c] = median<Arithmetic<T>>(x0[c * inner], x1[c * inner], x2[c * inner]);
+  });
 }
 
 // `batch` has a row of means and one of unbiased variances.
@@ -108,7 +105,8 @@ void pooled_statistics(const BatchNormForward& a, const Group& group, const Save
   for (int64_t c = 0; c < group.channels; ++c) {
     all = PoolEntry::merged(a.pool.all, a.pool.ranks, a.channels.size, group.first + c);
     saved.set(c, Statistics<A>::of({all.first, 0, all.second}, a.eps));
-    batch[0][c] = all.first, batch[1][c] = all.second * (all.count / (all.count - 1));
+    batch[0][c] = all.first;
+    batch[1][c] = all.second * (all.count / (all.count - 1));
   }
   if (all.count > 1) update_running(a, group, batch, momentum);
 }
@@ -130,11 +128,7 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
   using A = Arithmetic<T>;
   const auto* x = static_cast<const T*>(a.x.data);
   const int64_t near = group.near(sizeof(T)), far = a.training ? group.far(sizeof(T)) : near;
-  // An atomic write to the mask would wait for each streaming store to reach memory.
-  const Stream stream = a.mask.gate && group.cuts_bytes() ? Stream::Never
-                        : a.training                      ? Stream::Training
-                                                          : Stream::Inference;
-  const Output<T> y(a.y, a.numel, stream, x, near);
+  const Output<T> y(a.y, a.numel, a.training ? Stream::Training : Stream::Inference, x, near);
   const Table<A> table(group, a.statistics ? 3 : 6);
   const Saved<A> saved = a.statistics ? Saved<A>(a, group) : Saved<A>(table[3], table.pitch());
   if (a.pool.all) {
@@ -152,7 +146,7 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
     read(a.bias, group.first, group.channels, weight + a.channels.size, A(0));
   }
 
-  with_epilogue<T>(a, group, true, a.activation.is_gate() && a.residual, [&](auto epilogue) {
+  with_epilogue<T>(a, true, a.activation.is_gate() && a.residual, [&](auto epilogue) {
     const auto body = [=](int64_t i, int n, const Coefficients<A, 3>& k) FASTREG_MUTABLE_LAMBDA {
       prefetch<false>(x, i + far);
       if (epilogue.adds()) prefetch(epilogue.residual, i + near);
@@ -160,24 +154,23 @@ void forward(const BatchNormForward& a, const Group& group, double momentum) {
     };
     const auto apply = [&](Tile tile) { map_tile<3>(group, tile, table, body); };
     // In training, strips measured slower than whole rows.
-    for_each_tile(
-        group, [&](Tile tile) { a.training ? apply(tile) : for_each_strip(group, tile, apply); });
+    for_each_tile(group, [&](Tile tile) {
+      if (a.training) return apply(tile);
+      for_each_strip(group, tile, apply);
+    });
   });
 }
 
 }  // namespace
 
-void batch_norm_forward(const BatchNormForward& given, Context&) {
-  BatchNormForward a = given;
-  const SpreadPath spread(given.path);
-  a.path = spread;
-  const Plan work = plan(a, a.training && !a.pool.all);
-  if (a.mask.draw || (a.mask.gate && work.group(0).cuts_bytes())) {
+void batch_norm_forward(const BatchNormForward& a, Context&) {
+  if (a.mask.draw) {
     for_each_tile(a.numel, kGrain,
                   [&](Tile tile) { draw_mask(a.mask, tile.begin, tile.begin + tile.length); });
   }
   if (a.batches && !a.pool.all) ++*a.batches;
   const double momentum = a.cumulative ? 1.0 / *a.batches : a.momentum;
+  const Plan work = plan(a, a.training && !a.pool.all);
   Types::with(a.x.dtype, [&]<class T>(T) {
     work.for_each_group([&](const Group& g) { forward<T>(a, g, momentum); });
   });

@@ -17,20 +17,12 @@ constexpr int64_t kMaxParts = 64;
 // A vector then touches two planes at most.
 bool is_planar(int64_t inner) { return inner >= kAlignment; }
 
-// Laps often share a cache set, which eight overflow.
-int64_t laps_for(Needs needs) { return needs.path ? 1 : 4; }
+// Rows often share a cache set, which eight overflow.
+int64_t unroll_for(Needs needs) { return needs.path ? 1 : 4; }
 
 // Writes each value `inner` times, and may write one vector more.
 template <class A>
 void repeat_each(const A* values, int64_t count, int64_t inner, A* to) {
-  const auto across = [=](auto n) FASTREG_LAMBDA {
-    for_each_scalar(count, [=](int64_t c) FASTREG_LAMBDA {
-      const A value = values[c];
-      FASTREG_UNROLL
-      for (int k = 0; k < n; ++k) to[c * n + k] = value;
-    });
-  };
-  if (with_short_planes(inner, across)) return;
   for (int64_t c = 0; c < count; ++c) {  // the next channel overwrites any excess
     const auto v = splat<Vec<A>>(values[c]);
     for (int64_t i = 0; i < inner; i += kLanes<A>) store(to + c * inner + i, v);
@@ -40,16 +32,10 @@ void repeat_each(const A* values, int64_t count, int64_t inner, A* to) {
 // Adds each `inner` of `size` columns to a total. The last plane may be a part of one.
 template <class A>
 void add_planes(const A* columns, int64_t size, int64_t inner, double* totals) {
-  const auto across = [=](auto n) FASTREG_LAMBDA {
-    for_each_scalar(size / n, [=](int64_t c) FASTREG_LAMBDA {
-      double sum = totals[c];
-      FASTREG_UNROLL
-      for (int k = 0; k < n; ++k) sum += columns[c * n + k];
-      totals[c] = sum;
-    });
-  };
-  int64_t c = with_short_planes(inner, across) ? size / inner : 0;
-  for (int64_t i = c * inner; i < size; ++c, i += inner) {
+  if (inner == 1) {
+    return for_each_scalar(size, [=](int64_t c) FASTREG_LAMBDA { totals[c] += columns[c]; });
+  }
+  for (int64_t c = 0, i = 0; i < size; ++c, i += inner) {
     Vec<A> sum{};
     for_each_vector<Vec<A>>(i, std::min(i + inner, size), [&](int64_t k, int n) FASTREG_LAMBDA {
       sum += first_lanes(n, load_as<Vec<A>>(columns + k), Vec<A>{});
@@ -79,8 +65,9 @@ Plan::Plan(int64_t numel, Axis channels, Needs needs)
   const bool whole_bytes = !needs.mask || row % 8 == 0 || rows_ == 1;
   // Many short runs cost more than they save while the whole array stays in the last-level cache.
   const bool scattered = rows_ >= 64 && numel <= kCached;
+  const bool caching_pays = planar_ ? !scattered : rows_ <= kFewRows;
   // With one pass, groups only share out the work on the coefficients.
-  const bool pays = !needs.two_passes ? rows_ < 64 : planar_ ? !scattered : rows_ <= kFewRows;
+  const bool pays = needs.two_passes ? caching_pays : rows_ < 64;
   if (!balanced || !whole_bytes || !pays) group_size_ = channels.size;
 }
 
@@ -89,7 +76,15 @@ Group Plan::group(int64_t index) const {
   const int64_t inner = channels_.stride, first = index * group_size_;
   const int64_t count = std::min(group_size_, channels_.size - first), run = count * inner;
   const Tile tile{first * inner, run, rows_, channels_.size * inner};
-  return {first, count, inner, run, planar_, tile, run, needs_.grain(), laps_for(needs_)};
+  return {.first = first,
+          .channels = count,
+          .inner = inner,
+          .period = run,
+          .planar = planar_,
+          .tile = tile,
+          .part_length = run,
+          .grain = needs_.grain(),
+          .unroll = unroll_for(needs_)};
 }
 
 Group Plan::whole(int64_t numel, Axis channels, Needs needs) {
@@ -105,8 +100,15 @@ Group Plan::whole(int64_t numel, Axis channels, Needs needs) {
       numel > needs.grain() ? std::min<int64_t>(numel / kGrain, std::sqrt(terms / 16)) : 1;
   const int64_t parts = std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, kMaxParts));
   const int64_t part_length = round_up(ceil_div(numel, parts), kAlignment);
-  return {0,          channels.size, channels.stride, period,         planar,
-          {0, numel}, part_length,   needs.grain(),   laps_for(needs)};
+  return {.first = 0,
+          .channels = channels.size,
+          .inner = channels.stride,
+          .period = period,
+          .planar = planar,
+          .tile = {0, numel},
+          .part_length = part_length,
+          .grain = needs.grain(),
+          .unroll = unroll_for(needs)};
 }
 
 template <class A>

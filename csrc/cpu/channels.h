@@ -29,23 +29,21 @@ struct Group {
   // How a group of one run is cut for threads. It does not depend on their number, and so neither
   // does the order of any sum.
   int64_t part_length;
-  int64_t grain;  // elements that are worth a thread
-  int64_t laps;   // rows that a sum by columns takes together
+  int64_t grain;   // elements that are worth a thread
+  int64_t unroll;  // rows that a sum by columns takes together
 
   // How far ahead a first pass asks for its inputs, and any pass for what it meets cold. Alone,
   // the hardware fetches two streams at half the speed, and misses at each jump between runs.
   int64_t near(int64_t item_bytes) const {
     const int64_t lead = kLeadBytes / item_bytes;
-    if (tile.count == 1) return planar ? lead : std::max(lead, laps * period);
+    if (tile.count == 1) return planar ? lead : std::max(lead, unroll * period);
     if (tile.length >= 8 * lead) return lead;
-    return std::max(planar ? 1 : laps, ceil_div(lead, tile.length)) * tile.stride;
+    return std::max(planar ? 1 : unroll, ceil_div(lead, tile.length)) * tile.stride;
   }
   // A second pass finds a small group's inputs in cache, and asks for the next group's instead.
   int64_t far(int64_t item_bytes) const {
     return tile.count > 1 ? tile.length : kLeadBytes / item_bytes;
   }
-  // Whether a byte of the mask can have bits of two groups.
-  bool cuts_bytes() const { return tile.count > 1 && tile.stride % 8; }
   int64_t parts() const { return ceil_div(tile.length, part_length); }
   Tile part(int64_t index) const {
     const int64_t skip = index * part_length;
@@ -56,15 +54,6 @@ struct Group {
                                  : (t.begin - tile.begin) % (tile.count > 1 ? tile.stride : period);
   }
 };
-
-// Calls f(inner) with a constant, if planes or rows of that length are so short that a vector
-// should go across them, and says whether it did. The compiler then knows which lanes to move.
-template <class F>
-FASTREG_INLINE bool with_short_planes(int64_t inner, F f) {
-  return [&]<int... N>(std::integer_sequence<int, N...>) FASTREG_LAMBDA {
-    return ((inner == N && (f(std::integral_constant<int, N>{}), true)) || ...);
-  }(std::integer_sequence<int, 1, 2, 3, 4>{});
-}
 
 // What a walk's body does beside its arithmetic.
 struct Needs {
@@ -140,7 +129,8 @@ FASTREG_INLINE std::array<V, N> each(F f) {
 // f(0), ..., f(N - 1)
 template <int N, class F>
 FASTREG_INLINE void repeat(F f) {
-  each<N, int>([&](int j) FASTREG_LAMBDA { return f(j), 0; });
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      FASTREG_LAMBDA { (f(I), ...); }(std::make_integer_sequence<int, N>{});
 }
 
 // The body is taken by value: behind a reference, every store would force its fields to be
@@ -157,7 +147,10 @@ __attribute__((noinline)) void walk_planes(const Group& group, const Tile tile,
   const int64_t phase = group.phase(tile), first = phase ? phase / inner : 0;
   Terms<A, S> sum{};
   const auto flush = [&](int64_t c) FASTREG_LAMBDA {
-    repeat<S>([&](int s) FASTREG_LAMBDA { sums[c * S + s] += widen_sum(sum[s]), sum[s] = V{}; });
+    repeat<S>([&](int s) FASTREG_LAMBDA {
+      sums[c * S + s] += widen_sum(sum[s]);
+      sum[s] = V{};
+    });
   };
 
   for (int64_t run = 0; run < tile.count; ++run) {
@@ -221,10 +214,10 @@ __attribute__((noinline)) void walk_columns(const Group& group, const Tile tile,
   const A* const values = table[0];
   A* const columns = S > 0 ? (*sums)[0] : nullptr;
   const int64_t pitch = table.pitch(), period = group.period, phase = group.phase(tile);
-  // Takes the same column of several laps, `gap` apart, with one load of its coefficients and sums.
+  // Takes the same column of several rows, `gap` apart, with one load of its coefficients and sums.
   const bool one_run = tile.count == 1;
   const int64_t gap = one_run ? period : tile.stride;
-  const auto visit = [&](int64_t i, int n, int64_t column, int laps) FASTREG_LAMBDA {
+  const auto visit = [&](int64_t i, int n, int64_t column, int rows) FASTREG_LAMBDA {
     const auto k =
         each<K, V>([&](int j) FASTREG_LAMBDA { return load(values + j * pitch + column); });
     Terms<A, S> sum{};
@@ -232,34 +225,37 @@ __attribute__((noinline)) void walk_columns(const Group& group, const Tile tile,
       const Terms<A, S> terms = body(i, n, k);
       repeat<S>([&](int s) FASTREG_LAMBDA { sum[s] += terms[s]; });
       i += gap;
-    } while (--laps > 0);
+    } while (--rows > 0);
     repeat<S>([&](int s) FASTREG_LAMBDA {
       A* const to = columns + s * pitch + column;
       store(to, load(to) + (n == W ? sum[s] : first_lanes(n, sum[s], V{})));
     });
   };
 
-  // Only sums gain, and laps within one page defeat the prefetcher unless the data is cached
+  // Only sums gain, and rows within one page defeat the prefetcher unless the data is cached
   // anyway.
   const bool together = S > 0 && period % W == 0 && (gap >= 2048 || group.tile.length <= 1 << 20);
-  const int64_t most = together ? group.laps : 1;
+  const int64_t most = together ? group.unroll : 1;
   int chain = 0;
   for (int64_t run = 0; run < tile.count; ++run) {
     int64_t i = tile.begin + run * tile.stride, end = i + tile.length, column = phase;
     while (i + W <= end) {
-      if (S > 0 && chain++ == kChain) sums->flush(), chain = 1;
-      const int64_t whole = column                     ? 1
-                            : !one_run                 ? tile.count - run
-                            : end - i >= most * period ? most
-                                                       : 1;
-      const int laps = S > 0 ? std::min(whole, most) : 1;
+      if (S > 0 && chain++ == kChain) {
+        sums->flush();
+        chain = 1;
+      }
+      int rows = 1;
+      if (S > 0 && column == 0) {
+        if (!one_run) rows = std::min(tile.count - run, most);
+        if (one_run && end - i >= most * period) rows = most;
+      }
       const int64_t stop = std::min(end - W + 1, i + period - column);
-      for (; i < stop; i += W, column += W) visit(i, W, column, laps);
+      for (; i < stop; i += W, column += W) visit(i, W, column, rows);
       if (column >= period) column -= period;
       if (one_run) {
-        i += (laps - 1) * period;
+        i += (rows - 1) * period;
       } else {
-        run += laps - 1;
+        run += rows - 1;
       }
     }
     if (i < end) visit(i, end - i, column, 1);
@@ -291,7 +287,10 @@ void sum_tile(const Group& group, Tile tile, const Table<A>& table, double* tota
 template <int K, class A, class Body>
 void map_tile(const Group& group, Tile tile, const Table<A>& table, Body body) {
   const auto no_terms = [body](int64_t i, int n, const Coefficients<A, K>& k)
-                            FASTREG_MUTABLE_LAMBDA { return body(i, n, k), Terms<A, 0>{}; };
+                            FASTREG_MUTABLE_LAMBDA {
+                              body(i, n, k);
+                              return Terms<A, 0>{};
+                            };
   if (group.planar) return detail::walk_planes<K, 0>(group, tile, table, nullptr, no_terms);
   detail::walk_columns<K, 0, A>(group, tile, table, nullptr, no_terms);
 }
@@ -314,7 +313,11 @@ void for_each_tile(int64_t numel, int64_t grain, const F& f) {
 template <class F>
 void for_each_tile(const Group& group, const F& f) {
   const Tile all = group.tile;
-  if (all.count > 1) return f(all), finish_stores();
+  if (all.count > 1) {
+    f(all);
+    finish_stores();
+    return;
+  }
   for_each_tile(all.length, group.grain,
                 [&](Tile tile) { f(Tile{all.begin + tile.begin, tile.length}); });
 }
@@ -329,7 +332,8 @@ void for_each_strip(const Group& group, Tile tile, const F& f) {
     for (int64_t done = 0; done < period; done += kLength) {
       f(Tile{tile.begin + done, std::min(kLength, period - done), rows, period});
     }
-    tile.begin += rows * period, tile.length -= rows * period;
+    tile.begin += rows * period;
+    tile.length -= rows * period;
   }
   if (tile.length) f(tile);
 }

@@ -30,7 +30,7 @@ Table<A> bias_table(const Group& group, Array bias) {
 // A load that may reach a store to `To` with no arithmetic between. Rounding would then take a
 // signalling NaN for infinity.
 template <class To, class From>
-FASTREG_INLINE Wide<From> read_for(const From* array, int64_t i, int n) {
+FASTREG_INLINE Wide<From> read_quiet(const From* array, int64_t i, int n) {
   const Wide<From> v = read_ahead(array, i, n);
   return sizeof(To) < sizeof(From) ? where(v == v, v, splat<Wide<From>>(NAN)) : v;
 }
@@ -55,59 +55,44 @@ struct Source {
   }
 };
 
-// The first two are for a mask alone; see Mask::multiplies.
-enum class Loop { Multiply, Select, General };
-
-// Dropout with no bias and no activation, in either direction.
-template <Loop kLoop, class From, class To>
+// Dropout with no bias and no activation, in either direction. With kMaskAlone there is only a
+// mask, which multiplies.
+template <bool kMaskAlone, class From, class To>
 __attribute__((noinline)) void drop(const From* from, const To* residual, Output<To> to,
                                     const Mask& mask, const DropPath& samples, Tile tile) {
   using A = Arithmetic<From>;
   const MaskLanes<A> lanes(mask);
   PathLanes<A> path(samples);
   const auto body = [=](int64_t i, int n) FASTREG_MUTABLE_LAMBDA {
-    Lanes<A> v = read_for<To>(from, i, n);
-    if constexpr (kLoop == Loop::Multiply) v = lanes.drop(i, n, v);
-    if constexpr (kLoop == Loop::Select) v = lanes.select(i, n, v);
-    if constexpr (kLoop == Loop::General) v = path.apply(i, lanes.backward(i, n, v));
-    to.store(i, kLoop == Loop::General && residual ? v + read_ahead(residual, i, n) : v, n);
+    Lanes<A> v = read_quiet<To>(from, i, n);
+    if constexpr (kMaskAlone) return to.store(i, lanes.drop(i, n, v), n);
+    v = path.apply(i, lanes.backward(i, n, v));
+    to.store(i, residual ? v + read_ahead(residual, i, n) : v, n);
   };
   for_each_vector<Lanes<A>>(tile.begin, tile.begin + tile.length, body);
 }
 
-// Drop path alone. The samples are the channels of a walk, which is quick however short they are.
+// Drop path with no mask.
 template <class From, class To>
-void drop_samples(int64_t numel, Source<From> source, const To* residual, Output<To> to,
-                  const DropPath path) {
-  using A = Arithmetic<From>;
-  const Group group = Plan::whole(numel, path.samples);
-  const Table<A> table(group, 1);
-  for_each_scalar(path.samples.size, [=, factors = table[0]](int64_t n)
-                                         FASTREG_LAMBDA { factors[n] = path.factor(n); });
-  table.spread(0, 1);
-  for_each_tile(group, [&](Tile tile) {
-    source.for_each_piece({}, tile, [&](Tile piece, const From* from) {
-      map_tile<1>(group, piece, table,
-                  [=](int64_t i, int n, const Coefficients<A, 1>& k) FASTREG_LAMBDA {
-                    const Lanes<A> v = read_ahead(from, i, n) * k[0];
-                    to.store(i, residual ? v + read_ahead(residual, i, n) : v, n);
-                  });
-    });
-  });
+__attribute__((noinline)) void drop_samples(const From* from, const To* residual, Output<To> to,
+                                            const Mask&, const DropPath& samples, Tile tile) {
+  using V = Wide<From>;
+  PathLanes<Arithmetic<From>>(samples).for_each_vector(
+      tile.begin, tile.begin + tile.length, [=](int64_t i, int n, V factors) FASTREG_LAMBDA {
+        const V v = read_ahead(from, i, n) * factors;
+        to.store(i, residual ? v + read_ahead(residual, i, n) : v, n);
+      });
 }
 
 template <class From, class To>
 void drop_all(int64_t numel, Source<From> source, const To* residual, Output<To> to,
               const Mask& mask, const DropPath& path) {
-  if (path.uniform && !mask.bits) return drop_samples(numel, source, residual, to, path);
-  const SpreadPath spread(path);
-  auto loop = drop<Loop::General, From, To>;
-  if (mask.bits && !residual && !path.uniform) {
-    loop = mask.multiplies() ? drop<Loop::Multiply, From, To> : drop<Loop::Select, From, To>;
-  }
-  for_each_tile(numel, mask.draw ? kGrain : kLightGrain, [&](Tile tile) {
+  auto loop = drop<false, From, To>;
+  if (mask.multiplies() && !residual && !path.uniform) loop = drop<true, From, To>;
+  if (path.uniform && !mask.bits) loop = drop_samples<From, To>;
+  for_each_tile(numel, Needs{.costly = mask.draw}.grain(), [&](Tile tile) {
     source.for_each_piece(mask, tile, [&](Tile piece, const From* from) {
-      loop(from, residual, to, mask, spread, piece);
+      loop(from, residual, to, mask, path, piece);
     });
   });
 }
@@ -121,10 +106,9 @@ void forward(const DropoutForward& a) {
   const Output<Y> y(a.y, a.numel, drops ? Stream::Training : Stream::Inference, a.x.data);
   if (!a.bias && !a.activation.kind) return drop_all(a.numel, source, residual, y, a.mask, a.path);
 
-  const SpreadPath spread(a.path);
   const auto run = [&]<bool kDrops>(auto activation, std::bool_constant<kDrops>) {
     const auto body_for = [&](const X* x) {
-      return [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(spread)](
+      return [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(a.path)](
                  int64_t i, int n, const Coefficients<A, 1>& k) FASTREG_MUTABLE_LAMBDA {
         Lanes<A> v = read_ahead(x, i, n) + k[0];
         v = kDrops ? path.apply(i, mask.forward(i, n, activation, v)) : activation.value(v);
@@ -143,8 +127,11 @@ void forward(const DropoutForward& a) {
     });
   };
   with_activation<Lanes<A>>(a.activation, [&](auto activation) {
-    if (drops) return run(activation, std::true_type{});
-    run(activation, std::false_type{});  // inference, where the tests would halve the speed
+    // Inference has loops without the tests for dropping, unless a curve hides their cost.
+    if constexpr (!std::is_same_v<decltype(activation), Curve<Lanes<A>>>) {
+      if (!drops) return run(activation, std::false_type{});
+    }
+    run(activation, std::true_type{});
   });
 }
 
@@ -158,11 +145,10 @@ void backward(const DropoutBackward& a) {
     return drop_all<Y, X>(a.numel, {grad_y, a.gaps}, nullptr, grad_x, a.mask, a.path);
   }
 
-  const SpreadPath spread(a.path);
   with_activation<Lanes<A>>(a.activation, [&](auto activation) {
-    const auto body = [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(spread)](
+    const auto body = [=, mask = MaskLanes<A>(a.mask), path = PathLanes<A>(a.path)](
                           int64_t i, int n, const Coefficients<A, 1>& k) FASTREG_MUTABLE_LAMBDA {
-      Lanes<A> g = mask.backward(i, n, path.apply(i, read_for<X>(grad_y, i, n)));
+      Lanes<A> g = mask.backward(i, n, path.apply(i, read_quiet<X>(grad_y, i, n)));
       if constexpr (!std::is_same_v<decltype(activation), Identity<Lanes<A>>>) {
         g = activation.gradient(read_ahead(x, i, n) + k[0], g);
       }
@@ -171,11 +157,8 @@ void backward(const DropoutBackward& a) {
     };
     plan(a).for_each_group([&](const Group& group) {
       const Table<A> bias = bias_table<A>(group, a.bias);
-      if (a.grad_bias) {
-        write(a.grad_bias, group.first, group.channels, sum_channels<1, 1>(group, bias, body)[0]);
-      } else {
-        for_each_tile(group, [&](Tile tile) { map_tile<1>(group, tile, bias, body); });
-      }
+      // A second loop without the sums would save under 2%.
+      write(a.grad_bias, group.first, group.channels, sum_channels<1, 1>(group, bias, body)[0]);
     });
   });
 }

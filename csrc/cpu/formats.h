@@ -1,6 +1,9 @@
 // Between each dtype's bits and the lanes that arithmetic is done in.
 #pragma once
 
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
+
 #include "cpu/functions.h"
 
 namespace fastreg::cpu {

@@ -3,55 +3,102 @@
 
 #include "cpu/lanes.h"
 
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+#include <sleef.h>  // torch exports it
+#endif
+
 namespace fastreg::cpu {
+namespace detail {
+
+// What has no operator, on one vector. at::vec has these too, but parsing it would add most of a
+// second to each translation unit. GCC does not find `max` and `min` when one side is a constant.
+#if defined(CPU_CAPABILITY_AVX512)
+FASTREG_INLINE Vec<float> fma(Vec<float> a, Vec<float> b, Vec<float> c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+FASTREG_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return _mm512_fmadd_pd(a, b, c);
+}
+FASTREG_INLINE Vec<float> max(Vec<float> a, Vec<float> b) { return _mm512_max_ps(a, b); }
+FASTREG_INLINE Vec<double> max(Vec<double> a, Vec<double> b) { return _mm512_max_pd(a, b); }
+FASTREG_INLINE Vec<float> min(Vec<float> a, Vec<float> b) { return _mm512_min_ps(a, b); }
+FASTREG_INLINE Vec<double> min(Vec<double> a, Vec<double> b) { return _mm512_min_pd(a, b); }
+FASTREG_INLINE Vec<float> sqrt(Vec<float> x) { return _mm512_sqrt_ps(x); }
+FASTREG_INLINE Vec<double> sqrt(Vec<double> x) { return _mm512_sqrt_pd(x); }
+FASTREG_INLINE Vec<double> exp(Vec<double> x) { return Sleef_expd8_u10(x); }
+FASTREG_INLINE Vec<double> erf(Vec<double> x) { return Sleef_erfd8_u10(x); }
+#elif defined(CPU_CAPABILITY_AVX2)
+FASTREG_INLINE Vec<float> fma(Vec<float> a, Vec<float> b, Vec<float> c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+FASTREG_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return _mm256_fmadd_pd(a, b, c);
+}
+FASTREG_INLINE Vec<float> max(Vec<float> a, Vec<float> b) { return _mm256_max_ps(a, b); }
+FASTREG_INLINE Vec<double> max(Vec<double> a, Vec<double> b) { return _mm256_max_pd(a, b); }
+FASTREG_INLINE Vec<float> min(Vec<float> a, Vec<float> b) { return _mm256_min_ps(a, b); }
+FASTREG_INLINE Vec<double> min(Vec<double> a, Vec<double> b) { return _mm256_min_pd(a, b); }
+FASTREG_INLINE Vec<float> sqrt(Vec<float> x) { return _mm256_sqrt_ps(x); }
+FASTREG_INLINE Vec<double> sqrt(Vec<double> x) { return _mm256_sqrt_pd(x); }
+FASTREG_INLINE Vec<double> exp(Vec<double> x) { return Sleef_expd4_u10(x); }
+FASTREG_INLINE Vec<double> erf(Vec<double> x) { return Sleef_erfd4_u10(x); }
+#else
+template <class V>
+FASTREG_INLINE V fma(V a, V b, V c) {
+  return a * b + c;
+}
+template <class V>
+FASTREG_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+template <class V>
+FASTREG_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
+template <class V>
+FASTREG_INLINE V sqrt(V x) {  // the compiler makes one instruction of it
+  V root;
+  FASTREG_UNROLL
+  for (int lane = 0; lane < kLanes<Lane<V>>; ++lane) root[lane] = std::sqrt(x[lane]);
+  return root;
+}
+FASTREG_INLINE Vec<double> exp(Vec<double> x) {
+  return Vec<double>{std::exp(x[0]), std::exp(x[1])};
+}
+FASTREG_INLINE Vec<double> erf(Vec<double> x) {
+  return Vec<double>{std::erf(x[0]), std::erf(x[1])};
+}
+#endif
+
+}  // namespace detail
 
 // `V` is a vector of S, or a pair.
 template <class S, class V>
 struct VectorMath {
   using Scalar = S;
 
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
   static FASTREG_INLINE V fma(V a, V b, V c) {
-    return in_aten([](auto... v) FASTREG_LAMBDA { return at::vec::fmadd(v...); }, a, b, c);
+    return vectorwise([](auto... v) FASTREG_LAMBDA { return detail::fma(v...); }, a, b, c);
   }
-  // One instruction each, which GCC does not find when one side is a constant.
   static FASTREG_INLINE V larger(V a, V b) {
-    return in_aten([](auto... v) FASTREG_LAMBDA { return at::vec::clamp_min(v...); }, b, a);
+    return vectorwise([](auto... v) FASTREG_LAMBDA { return detail::max(v...); }, a, b);
   }
   static FASTREG_INLINE V smaller(V a, V b) {
-    return in_aten([](auto... v) FASTREG_LAMBDA { return at::vec::clamp_max(v...); }, b, a);
+    return vectorwise([](auto... v) FASTREG_LAMBDA { return detail::min(v...); }, a, b);
   }
-#else
-  static FASTREG_INLINE V fma(V a, V b, V c) { return a * b + c; }
-  static FASTREG_INLINE V larger(V a, V b) { return a > b ? a : b; }
-  static FASTREG_INLINE V smaller(V a, V b) { return a < b ? a : b; }
-#endif
   static FASTREG_INLINE V divide(V a, V b) { return a / b; }
+  static FASTREG_INLINE V sqrt(V x) {
+    return vectorwise([](auto v) FASTREG_LAMBDA { return detail::sqrt(v); }, x);
+  }
   static FASTREG_INLINE V exp(V x) {
-    return in_aten([](auto v) { return v.exp(); }, x);
+    return vectorwise([](auto v) { return detail::exp(v); }, x);
   }
   static FASTREG_INLINE V normal_cdf(V z) {
-    return in_aten([](auto v) { return v.erf(); }, z * S(kSqrtHalf)) * S(0.5) + S(0.5);
-  }
-
-  // f on at::vec's type, which in the baseline build can be wider than a vector.
-  template <class F, class... Vs>
-  static FASTREG_INLINE V in_aten(F f, Vs... x) {
-    const auto one = [f](auto... v) FASTREG_LAMBDA -> Vec<S> {
-      using Aten = at::vec::Vectorized<S>;
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-      return f(Aten(v)...);
-#else
-      Vec<S> result;
-      f(Aten::loadu(&v, kLanes<S>)...).store(&result, kLanes<S>);
-      return result;
-#endif
-    };
-    return vectorwise(one, x...);
+    return vectorwise([](auto v) { return detail::erf(v); }, z * S(kSqrtHalf)) * S(0.5) + S(0.5);
   }
 };
 
-// at::vec calls out to Sleef for these, which spills every register of the loop around it and made
+// For float these are inline. A call to Sleef spills every register of the loop around it, and made
 // BatchNorm + SiLU no faster than stock.
 template <class V>
 struct FloatMath : VectorMath<float, V> {

@@ -13,22 +13,20 @@ __attribute__((noinline)) void gather(const T* row, int64_t column, const Gaps g
   to = std::copy_n(row + column, head, to);
   const int64_t rows = (count - head) / gaps.length, tail = (count - head) % gaps.length;
   const int64_t ahead = round_up(2 * kLeadBytes / sizeof(T), std::max<int64_t>(gaps.pitch, 1));
-  const auto whole_rows = [=](auto length) FASTREG_LAMBDA {
-    constexpr int64_t kChunk = 16 / sizeof(T);
-    for (int64_t r = 0; r < rows; ++r) {
-      const T* const from = row + (r + 1) * gaps.pitch;
-      for (int64_t k = 0; k < length; k += 4 * kChunk) prefetch(from, ahead + k);
-      if (length < kChunk || length > 8 * kChunk) {
-        std::memcpy(to + r * length, from, length * sizeof(T));
-        continue;
-      }
-      for (int64_t k = 0; k < length; k += kChunk) {  // a call would cost more than the row
-        const int64_t at = std::min<int64_t>(k, length - kChunk);
-        std::memcpy(to + r * length + at, from + at, 16);
-      }
+  const int64_t length = gaps.length;
+  constexpr int64_t kChunk = 16 / sizeof(T);
+  for (int64_t r = 0; r < rows; ++r) {
+    const T* const from = row + (r + 1) * gaps.pitch;
+    for (int64_t k = 0; k < length; k += 4 * kChunk) prefetch(from, ahead + k);
+    if (length < kChunk || length > 8 * kChunk) {
+      std::memcpy(to + r * length, from, length * sizeof(T));
+      continue;
     }
-  };
-  if (!with_short_planes(gaps.length, whole_rows)) whole_rows(gaps.length);
+    for (int64_t k = 0; k < length; k += kChunk) {  // a call would cost more than the row
+      const int64_t at = std::min<int64_t>(k, length - kChunk);
+      std::memcpy(to + r * length + at, from + at, 16);
+    }
+  }
   if (tail) std::copy_n(row + (rows + 1) * gaps.pitch, tail, to + rows * gaps.length);
 }
 

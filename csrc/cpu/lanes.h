@@ -18,7 +18,9 @@ struct Pair {
   // Copied as one block, a pair would go through the stack.
   FASTREG_INLINE Pair(const Pair& other) : low(other.low), high(other.high) {}
   FASTREG_INLINE Pair& operator=(const Pair& other) {
-    return low = other.low, high = other.high, *this;
+    low = other.low;
+    high = other.high;
+    return *this;
   }
   FASTREG_INLINE Pair(V low, V high) : low(low), high(high) {}
   FASTREG_INLINE Pair(Lane<V> x) : low(x - V{}), high(low) {}  // as splat

@@ -30,27 +30,31 @@ FASTREG_INLINE void draw_batch(Key key, Threshold threshold, uint64_t byte, uint
 
 }  // namespace
 
-SpreadPath::SpreadPath(const DropPath& path) : DropPath(path) {
-  constexpr int W = kWidth<float>;
-  const auto [size, stride] = path.samples;
-  if (!path.uniform || stride >= W) return;
-  const int64_t period = size * stride;
-  draws_.reset(new float[period + 2 * W]);
-  // 0 and 1 stand for the outcomes, which float compares as double does.
-  for (int64_t i = 0, n = 0; i < period + W; i += stride, n = n + 1 < size ? n + 1 : 0) {
-    store(&draws_[i], splat<Lanes<float>>(path.uniform[n] >= path.p));
+template <class A>
+int64_t path_factors(const DropPath& path, int64_t i, A* factors) {
+  const auto [count, length] = path.samples;
+  const int64_t before = i / length;
+  int64_t sample = before < count ? before : before % count;
+  int64_t end = (before + 1) * length;
+  auto lanes = splat<Lanes<A>>(path.factor(sample));
+  for (; end < i + kWidth<A>; end += length) {
+    sample = sample + 1 < count ? sample + 1 : 0;
+    lanes = first_lanes(end - i, lanes, splat<Lanes<A>>(path.factor(sample)));
   }
-  uniform = draws_.get(), samples = {period, 1}, p = 0.5;
+  store(factors, lanes);
+  return end;
 }
 
+template int64_t path_factors(const DropPath&, int64_t, float*);
+template int64_t path_factors(const DropPath&, int64_t, double*);
+
 void draw_mask(const Mask& mask, int64_t begin, int64_t end) {
-  const Key key = mask.draw ? *mask.key : Key{};
+  const Key key = *mask.key;
   const Threshold threshold(mask.p);
   uint8_t* const bits = mask.bits;
   const int64_t last = ceil_div(end, 8);
   uint8_t tail[kBatchBytes];
-  if (!mask.draw) std::fill(bits + begin / 8, bits + last, 0xff);
-  for (int64_t byte = begin / 8; mask.draw && byte < last; byte += kBatchBytes) {
+  for (int64_t byte = begin / 8; byte < last; byte += kBatchBytes) {
     const bool whole = byte + kBatchBytes <= last;
     draw_batch(key, threshold, byte, whole ? bits + byte : tail);
     if (!whole) std::memcpy(bits + byte, tail, last - byte);

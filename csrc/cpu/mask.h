@@ -5,48 +5,27 @@
 
 namespace fastreg::cpu {
 
-// Draws the bits of elements [begin, end), or sets them if nothing is dropped. `begin` is a
-// multiple of 8, and so is `end` unless it is the end of the mask.
+// Draws the bits of elements [begin, end). `begin` is a multiple of 8, and so is `end` unless it is
+// the end of the mask.
 void draw_mask(const Mask& mask, int64_t begin, int64_t end);
 
-// The n bits from position i, where other threads may be writing to the rest of their bytes.
-FASTREG_INLINE uint32_t read_bits(const uint8_t* mask, int64_t i, int n) {
-  const auto byte = [mask](int64_t at) FASTREG_LAMBDA {
-    return __atomic_load_n(mask + (at >> 3), __ATOMIC_RELAXED);
-  };
-  const int64_t last = i + n - 1;
-  return (byte(i) | byte(std::min(i + 8, last)) << 8 | byte(last) << 16) >> (i & 7);
-}
-
-// Clears those of them that are set in `bits`.
-FASTREG_INLINE void clear_bits(uint8_t* mask, int64_t i, int n, uint32_t bits) {
-  auto* word = reinterpret_cast<uint32_t*>(mask) + (i >> 5);
-  for (uint64_t rest = uint64_t{bits & ((1u << n) - 1)} << (i & 31); rest; rest >>= 32) {
-    __atomic_fetch_and(word++, ~rest, __ATOMIC_RELAXED);
-  }
-}
-
-// A vector's position `i` is a multiple of 8, or of its number of lanes. With kAnywhere it need not
-// be if the walk `cuts_bytes`: draw_mask must then have run, even for a gate alone.
-template <class A, bool kAnywhere = false>
+// A vector's position `i` is a multiple of 8, or of its number of lanes.
+template <class A>
 class MaskLanes {
   using V = Lanes<A>;
 
  public:
-  explicit MaskLanes(const Mask& mask, bool cuts_bytes = false)
+  explicit MaskLanes(const Mask& mask)
       : bits_(mask.bits),
         scale_(keep_scale(mask.p)),
         drops_(mask.p > 0),
         gates_(mask.gate),
-        multiplies_(mask.multiplies()),
-        cuts_bytes_(cuts_bytes) {}
+        multiplies_(mask.multiplies()) {}
 
   // A multiplication and not a selection, so that a dropped NaN or Inf shows.
   FASTREG_INLINE V drop(int64_t i, int n, V v) const {
     return v * where_bits(get(i, n), splat<V>(scale_));
   }
-
-  FASTREG_INLINE V select(int64_t i, int n, V g) const { return where_open(i, n, g * scale_); }
 
   // mask * activation(z)
   template <class Act>
@@ -59,15 +38,13 @@ class MaskLanes {
 
   FASTREG_INLINE V backward(int64_t i, int n, V g) const {
     if (multiplies_) return drop(i, n, g);
-    return bits_ ? select(i, n, g) : g;
+    return bits_ ? where_open(i, n, g * scale_) : g;
   }
 
   FASTREG_INLINE void save_gate(int64_t i, int n, const Gate<V>& gate, V z, bool drawn) const {
     if (!gates_) return;
     const uint32_t closed =
         gate.closed(z, [](V a, V b) FASTREG_LAMBDA { return bits_at_most(a, b); });
-    if (kAnywhere && cuts_bytes_) [[unlikely]]
-      return clear_bits(bits_, i, n, closed);
     put(i, n, (drawn ? get(i, n) : (1u << n) - 1) & ~closed);
   }
 
@@ -75,8 +52,6 @@ class MaskLanes {
 
  private:
   FASTREG_INLINE uint32_t get(int64_t i, int n) const {
-    if (kAnywhere && cuts_bytes_) [[unlikely]]
-      return read_bits(bits_, i, n);
     const uint8_t* byte = bits_ + (i >> 3);
     if constexpr (kWidth<A> < 8) return *byte >> (i & 7);
     if (kWidth<A> == 8 || n <= 8) return *byte;
@@ -101,21 +76,16 @@ class MaskLanes {
 
   uint8_t* bits_;
   A scale_;
-  bool drops_, gates_, multiplies_, cuts_bytes_;
+  bool drops_, gates_, multiplies_;
 };
 
-// The same path. Where a vector would meet several samples, their draws are repeated so that each
-// element of one period has its own.
-class SpreadPath : public DropPath {
- public:
-  explicit SpreadPath(const DropPath& path);
+// Drop path's factors for the kWidth<A> elements from `i` on. Returns where the sample of the last
+// of them ends.
+template <class A>
+int64_t path_factors(const DropPath& path, int64_t i, A* factors);
 
- private:
-  std::unique_ptr<float[]> draws_;
-};
-
-// Drop path inside another loop. It takes a SpreadPath's fields, and remembers what it last looked
-// up, so each thread needs its own copy.
+// Drop path inside a loop. It remembers the sample that it last met, so each thread needs its own
+// copy.
 template <class A>
 class PathLanes {
   using V = Lanes<A>;
@@ -128,30 +98,30 @@ class PathLanes {
     if (i >= begin_ && i + kWidth<A> <= end_) [[likely]] {
       return v * factor_;
     }
-    const Axis samples = path_->samples;
-    if (samples.stride == 1) {
-      if (i < begin_ || i >= begin_ + samples.size) begin_ = i - i % samples.size;
-      const V draws = from_vectors<A>([&](int lane) FASTREG_LAMBDA {
-        Vec<float, kLanes<A>> narrow;
-        std::memcpy(&narrow, path_->uniform + (i - begin_) + lane, sizeof narrow);
-        return __builtin_convertvector(narrow, Vec<A>);
-      });
-      return v * where(draws >= A(path_->p), splat<V>(path_->scale), V{});
+    return v * look_up(i);
+  }
+
+  // Calls f(i, n, factors) for each vector in [begin, end), with no test inside a sample.
+  template <class F>
+  FASTREG_INLINE void for_each_vector(int64_t begin, int64_t end, F f) {
+    constexpr int W = kWidth<A>;
+    for (int64_t i = begin; i < end;) {
+      f(i, static_cast<int>(std::min<int64_t>(W, end - i)), look_up(i));
+      const V factors = splat<V>(factor_);
+      const int64_t stop = std::min(end, end_);
+      for (i += W; i + W <= stop; i += W) f(i, W, factors);
     }
-    int64_t n = i / samples.stride;
-    end_ = n * samples.stride;
-    n %= samples.size;
-    V factors{};
-    for (; end_ < i + kWidth<A>; n = n + 1 < samples.size ? n + 1 : 0) {
-      begin_ = end_;
-      end_ += samples.stride;
-      factor_ = path_->factor(n);
-      factors = first_lanes(std::max<int64_t>(begin_ - i, 0), factors, splat<V>(factor_));
-    }
-    return v * factors;
   }
 
  private:
+  FASTREG_INLINE V look_up(int64_t i) {
+    A factors[kWidth<A>];
+    end_ = path_factors(*path_, i, factors);
+    begin_ = end_ - path_->samples.stride;
+    factor_ = factors[kWidth<A> - 1];
+    return load(factors);
+  }
+
   const DropPath* path_;
   int64_t begin_ = 0, end_ = 0;
   A factor_ = 0;

@@ -32,7 +32,8 @@ FASTREG_INLINE Stored get(const void* from) {
 template <bool kStream = false, class Stored>
 FASTREG_INLINE void put(void* to, Stored v) {
   if constexpr (requires { v.low; }) {
-    put<kStream>(to, v.low), put<kStream>(static_cast<char*>(to) + sizeof v.low, v.high);
+    put<kStream>(to, v.low);
+    put<kStream>(static_cast<char*>(to) + sizeof v.low, v.high);
 #if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
   } else if constexpr (kStream) {
     if constexpr (sizeof v == 16) _mm_stream_si128(static_cast<__m128i*>(to), __m128i(v));
@@ -128,15 +129,15 @@ class Output {
          int64_t ahead = kLeadBytes / sizeof(T))
       : data_(static_cast<T*>(array.data)),
         ahead_(ahead),
-        misfit_(numel * int64_t{sizeof(T)} >= int64_t(from) && data_ != input
-                    ? sizeof(typename Format::Stored) - 1
-                    : -1) {}
+        alignment_mask_(numel * int64_t{sizeof(T)} >= int64_t(from) && data_ != input
+                            ? sizeof(typename Format::Stored) - 1
+                            : -1) {}
 
   explicit operator bool() const { return data_ != nullptr; }
 
   FASTREG_INLINE void store(int64_t i, V v, int n) const {
 #if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-    if (n == kLanesOf<V> && !(reinterpret_cast<uintptr_t>(data_ + i) & misfit_))
+    if (n == kLanesOf<V> && !(reinterpret_cast<uintptr_t>(data_ + i) & alignment_mask_))
         [[unlikely]] {  // a loop that streams waits for memory, and can afford the jump
       return detail::put<true>(data_ + i, Format::round(v));
     }
@@ -148,7 +149,7 @@ class Output {
  private:
   T* data_;
   int64_t ahead_;
-  uintptr_t misfit_;  // address bits that rule a streaming store out
+  uintptr_t alignment_mask_;  // address bits that rule a streaming store out
 };
 
 // Makes this thread's streaming stores visible to the others.
@@ -200,7 +201,10 @@ void convert(To* to, const From* from, int64_t count) {
 // to[0, count) = array[first, first + count), or `absent` if there is no array.
 template <class A>
 void read(Array array, int64_t first, int64_t count, A* to, A absent = 0) {
-  if (!array) return void(std::fill_n(to, count, absent));
+  if (!array) {
+    std::fill_n(to, count, absent);
+    return;
+  }
   Types::with(array.dtype,
               [&]<class T>(T) { convert(to, static_cast<T*>(array.data) + first, count); });
 }

@@ -47,9 +47,9 @@ FASTREG_INLINE void transpose(Vec<float, 4> (&m)[4]) {
   const auto b = __builtin_shufflevector(m[2], m[3], 0, 4, 1, 5);
   const auto c = __builtin_shufflevector(m[0], m[1], 2, 6, 3, 7);
   const auto d = __builtin_shufflevector(m[2], m[3], 2, 6, 3, 7);
-  m[0] = __builtin_shufflevector(a, b, 0, 1, 4, 5),
+  m[0] = __builtin_shufflevector(a, b, 0, 1, 4, 5);
   m[1] = __builtin_shufflevector(a, b, 2, 3, 6, 7);
-  m[2] = __builtin_shufflevector(c, d, 0, 1, 4, 5),
+  m[2] = __builtin_shufflevector(c, d, 0, 1, 4, 5);
   m[3] = __builtin_shufflevector(c, d, 2, 3, 6, 7);
 }
 

@@ -4,7 +4,11 @@
 // formulas in common/ serve both, and they compile to SSE2 or NEON in the baseline build.
 #pragma once
 
-#include <ATen/cpu/vec/vec.h>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
 
 #include <bit>
 #include <cstring>
