@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -53,12 +54,32 @@ def is_in_place(node: Node) -> bool:
     return name.endswith("_") and name not in ("and_", "or_", "not_", "is_")
 
 
+def schemas_of(node: Node) -> list[torch.FunctionSchema]:
+    """The schemas of all overloads of the op that a node with a name calls.
+
+    An operator has none. Nor has a function that is written in Python: it may do more than the op
+    of the same name, as `embedding` does.
+    """
+    module = getattr(node.target, "__module__", None)
+    if module == "torch._ops.fastreg":
+        return torch._C._jit_get_schemas_for_operator(f"fastreg::{full_name(node).split('.')[0]}")
+    is_native = inspect.isbuiltin(node.target) and module != "_operator"
+    if node.op == "call_method" or is_native:
+        return torch._C._jit_get_schemas_for_operator(f"aten::{full_name(node)}")
+    return []
+
+
+def by_name(node: Node, parameters: Iterable[str]) -> dict[str, Any]:
+    """The arguments that a node passes, whether by position or by keyword."""
+    return dict(zip(parameters, node.args, strict=False)) | dict(node.kwargs)
+
+
 def bind(node: Node, names: str, **defaults: Any) -> dict[str, Any] | None:
     """A node's arguments by name, or None if it has any others. Symbolic numbers become plain."""
     parameters = names.split()
     if len(node.args) > len(parameters) or not node.kwargs.keys() <= set(parameters):
         return None
-    arguments = defaults | dict(zip(parameters, node.args, strict=False)) | dict(node.kwargs)
+    arguments = defaults | by_name(node, parameters)
     for name, argument in arguments.items():
         if isinstance(value := example(argument), _SYMBOLIC):
             if free_unbacked_symbols(value):

@@ -1,5 +1,6 @@
 """What each node of a graph reads and writes. Whatever is not known to be harmless is not."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -10,14 +11,31 @@ from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from fastreg._compile.calls import example, full_name, is_in_place, name_of
+from fastreg._compile.calls import by_name, example, full_name, is_in_place, name_of, schemas_of
 
 Memory = set[int]  # storages
 
-# Where the running statistics and the counter are among the arguments.
-_STATISTICS = {"batch_norm": slice(1, 3), "fastreg.batch_norm": slice(1, 4)}
-# These write to an argument, though neither their names nor their options say so.
+# These write only to running statistics, which are taken to overlap no other input.
+_BATCH_NORMS = ("batch_norm", "fastreg.batch_norm")
+# Calls with one of these in their names may write to an argument, though no schema says so.
 _SECRET_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant", "rrelu")
+# Calls that have no schema, and write to nothing unless they are asked to work in place: Python's
+# operators, tensor methods, and the functions that torch writes in Python.
+_PURE = """
+    abs add and eq floordiv ge getitem gt invert le lshift lt matmul mod mul ne neg not or pos pow
+    rshift setitem sub truediv xor sym_float sym_int sym_max sym_min sym_not
+    bfloat16 bool byte char double float half int long ndimension nelement short type
+    broadcast_tensors cdist einsum meshgrid norm split tensordot
+    celu elu glu hardsigmoid hardswish hardtanh leaky_relu log_softmax mish relu relu6 selu sigmoid
+    silu softmax softmin softsign tanh tanhshrink threshold
+    alpha_dropout dropout dropout1d dropout2d dropout3d feature_alpha_dropout
+    group_norm layer_norm local_response_norm normalize rms_norm
+    adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d
+    adaptive_max_pool3d lp_pool1d lp_pool2d max_pool1d max_pool2d max_pool3d
+    affine_grid fold grid_sample interpolate multi_head_attention_forward pad unfold
+    binary_cross_entropy binary_cross_entropy_with_logits cross_entropy huber_loss kl_div l1_loss
+    mse_loss nll_loss smooth_l1_loss
+"""
 # After these, a fake value's shape is no longer the one that earlier nodes saw.
 _RESHAPERS = "as_strided resize resize_as squeeze swapaxes swapdims t transpose unsqueeze"
 # These may return their input's memory though their fake results do not: some go by strides, which
@@ -87,13 +105,8 @@ class Effects:
         values = tree_leaves([example(argument) for argument in node.all_input_nodes])
         if any(isinstance(value, Tensor) and not is_plain(value) for value in values):
             return None
-        if name in _STATISTICS and node.target is not torch.batch_norm and not node.kwargs:
-            return self.memory(*node.args[_STATISTICS[name]])
-        if "out" in node.kwargs or any(part in name for part in _SECRET_WRITERS):
-            return self.memory(*node.all_input_nodes)
-        if is_in_place(node):
-            return self.memory(*(node.args[:1] or node.all_input_nodes))
-        return set()
+        arguments = _written_arguments(node, name)
+        return None if arguments is None else self.memory(*tree_leaves(arguments))
 
     def obstacle(self, nodes: Iterable[Node], reads: Memory, writes: Memory) -> Node | None:
         """The first of `nodes` that an op with these reads and writes cannot move past."""
@@ -102,7 +115,7 @@ class Effects:
             if written is None or written & reads or self.memory(*node.all_input_nodes) & writes:
                 return node
             # No guard keeps a graph's inputs from overlapping in a later call.
-            if written & self._inputs and not (is_counter(node) or name_of(node) in _STATISTICS):
+            if written & self._inputs and not (is_counter(node) or name_of(node) in _BATCH_NORMS):
                 return node
         return None
 
@@ -111,7 +124,7 @@ class Effects:
         storage, *_ = self.memory(target)
         earlier = [node for node in self._holders[storage] if node < writer]
         for node, follower in zip(earlier, [*earlier[1:], writer], strict=True):
-            if storage in self._inputs or name_of(node) is None or users(node) != [follower]:
+            if storage in self._inputs or self.written(node) is None or users(node) != [follower]:
                 return False
         # With grad mode off, the target would keep its old history.
         return all(self.written(node) is not None for node in between(earlier[0], writer))
@@ -127,6 +140,26 @@ class Effects:
                 if written is None or written & memory:
                     return False
         return True
+
+
+def _written_arguments(node: Node, name: str) -> list[Any] | None:
+    """The arguments that a call may write to. None unless a schema or a list here vouches for it."""
+    if node.target is torch.nn.functional.batch_norm:
+        given = by_name(node, inspect.signature(node.target).parameters)
+        return [given["running_mean"], given["running_var"]]
+    is_secret = not name.startswith("fastreg.") and any(part in name for part in _SECRET_WRITERS)
+    if is_secret or "out" in node.kwargs:
+        return list(node.all_input_nodes)
+    schemas = schemas_of(node)
+    if not schemas and name not in _PURE.split():
+        return None
+    written = list(node.args[:1] or node.all_input_nodes) if is_in_place(node) else []
+    for schema in schemas:
+        given = by_name(node, (argument.name for argument in schema.arguments))
+        # An overload's outputs come only through `out`, and torch's `input` is a schema's `self`.
+        given.setdefault("self", given.get("input"))
+        written += [given.get(a.name) for a in schema.arguments if a.is_write and not a.is_out]
+    return written
 
 
 def users(node: Node, besides: Collection[Node] = ()) -> list[Node]:

@@ -189,9 +189,15 @@ TRAPS = {
     "y = m.bn(x); s = m.bn.running_mean * 1; y.relu(), s": "bn",
     "y = m.bn(x); z = m.bn(r); y.relu(), z": "bn | bn",
     "s = m.conv(r); y = m.bn(x) + s; s.zero_(); y.relu(), s": "bn add",
+    "y = m.bn(x); z = fastreg.batch_norm(r, m.bn.running_mean, m.bn.running_var, training=True); y.relu(), z": "bn | bn",
+    "y = m.bn(x); torch.neg(r.detach(), out=x.detach()); y.relu()": "bn",
     "y = m.bn(x); with torch.no_grad(): z = y.relu(); z": "bn",
     "y = m.conv(x); with torch.no_grad(): F.dropout(y, inplace=True); y": "",
     "s = m.conv(r)[0]; y = F.dropout(x[:1]) + s; s.unsqueeze_(0); y, s": "dropout",
+    "y = m.bn(x); z = F.softmax(r, 1).cumsum(0).float(); y.relu(), z": "bn relu",
+    # These are harmless, but they are written in Python and no list says so.
+    "y = m.bn(x); z = F.triplet_margin_loss(r, r * 2, r * 3); y.relu(), z": "bn",
+    "y = m.bn(x); z = torch.atleast_3d(r * 2); y.relu(), z": "bn",
     # The fused op would save a tensor that is overwritten later.
     "s = m.conv(r); y = F.silu(m.bn(x) + s); s.mul_(2); y, s": "bn add",
     "F.silu(m.bn(x) + r)": "bn add",
