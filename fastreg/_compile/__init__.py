@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from fastreg._kernels import cache_key
 from fastreg._recompute import may_have_uncompiled_twin
 
 
@@ -53,6 +54,7 @@ def _compile(
 ) -> Callable[..., Any]:
     from torch import _inductor
 
+    cache_key.include_release()
     if mode is not None:
         options |= _inductor.list_mode_options(mode)
     return _inductor.compile(graph, list(example_inputs), options)  # type: ignore[no-any-return]

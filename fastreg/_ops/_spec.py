@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fastreg import reference
 from fastreg._arguments import FLOATS, is_exporting
-from fastreg._kernels import load
+from fastreg._kernels import cache_key, load
 from fastreg._ops import fx
 
 Function = Callable[..., Any]
@@ -85,6 +85,8 @@ class Op:
         compiling = torch.compiler.is_compiling()
         if (is_exporting() if compiling else torch._C._is_tracing()) or not self.serves(x):
             return None
+        if compiling:
+            cache_key.include_release()
         function: Function = self.registered if compiling else getattr(extension, self.name)
         return function
 
