@@ -5,6 +5,7 @@ from fastreg._augment import Augment
 from fastreg._compile.explain import explain
 from fastreg._compile.explanation import Explanation
 from fastreg._early_stopping import EarlyStopping
+from fastreg._ops.attention import scaled_dot_product_attention
 from fastreg._ops.batch_norm import batch_norm
 from fastreg._ops.dropout import apply_mask, drop_path, dropout, dropout_with_mask
 from fastreg.reference._augment_params import AugmentParams
@@ -27,4 +28,5 @@ __all__ = [
     "nn",
     "optim",
     "reference",
+    "scaled_dot_product_attention",
 ]

@@ -27,6 +27,7 @@ FIXTURES = {
     "kernels": lambda names: [name for name in names if name != "reference"],
     "one_backend": lambda names: [name for name in names if name != "reference"][:1],
     "cpu_kernels": lambda names: [name for name in names if name in backends.CPU],
+    "cpu_backend": lambda names: [name for name in names if name in (*backends.CPU, "reference")],
     "gpu": lambda names: [name for name in names if name in backends.GPU],
     "interpreter": lambda names: [name for name in names if name == "interpreter"],
     "emulator": lambda names: [name for name in names if name.startswith("emulator")],

@@ -197,6 +197,44 @@ struct Augment {
   Array out;
 };
 
+// A batch of matrices. Strides are in elements, and zero along what is broadcast.
+struct Matrices : Array {
+  std::span<const int64_t> batch_strides;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+};
+
+// out = dropout(softmax(scale * query key^T + mask)) value, for each head of each batch.
+//
+// The dropout is that of a dense array of shape (heads of all batches, queries, keys rounded up to
+// a multiple of 8). No size is zero, but for head_size.
+struct Attention {
+  std::span<const int64_t> batch;  // the query's leading sizes; the last counts its heads
+  int64_t group;                   // this many consecutive heads share one of keys and values
+  int64_t queries, keys;
+  int64_t head_size, value_size;
+  Matrices query, key, value;
+  Matrices mask;
+  bool mask_is_bool;  // whatever its array says. False hides a key
+  bool causal;
+  double scale;
+  double p;
+  const Key* dropout_key;  // present if p > 0
+  bool allows_onednn;
+};
+
+// Results have a column stride of 1.
+struct AttentionForward : Attention {
+  Matrices out;
+};
+
+struct AttentionBackward : Attention {
+  Matrices grad_out;
+  Matrices grad_query, grad_key, grad_value;
+  // In the arithmetic type, and added to. It is broadcast along nothing but queries and keys.
+  Matrices grad_mask;
+};
+
 // Where a call runs. Its device is the current one.
 struct Context {
   void* stream = nullptr;
@@ -204,13 +242,16 @@ struct Context {
   virtual void* allocate(int64_t bytes) = 0;
 };
 
+// A kernel that is null is left to another back end, or to the reference.
 struct Backend {
   void (*dropout_forward)(const DropoutForward&, Context&);
   void (*dropout_backward)(const DropoutBackward&, Context&);
   void (*batch_norm_forward)(const BatchNormForward&, Context&);
   void (*batch_norm_backward)(const BatchNormBackward&, Context&);
   void (*sgd_step)(const SgdStep&, Context&);
-  void (*augment)(const Augment&, Context&);  // null if another back end has to do it
+  void (*augment)(const Augment&, Context&);
+  void (*attention_forward)(const AttentionForward&, Context&);
+  void (*attention_backward)(const AttentionBackward&, Context&);
   bool reads_gaps = false;
 };
 

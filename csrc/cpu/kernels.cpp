@@ -2,6 +2,14 @@
 
 using namespace fastreg::cpu;
 
-const fastreg::Backend fastreg_backend{dropout_forward,     dropout_backward, batch_norm_forward,
-                                       batch_norm_backward, sgd_step,         augment,
-                                       /*reads_gaps=*/true};
+const fastreg::Backend fastreg_backend{
+    .dropout_forward = dropout_forward,
+    .dropout_backward = dropout_backward,
+    .batch_norm_forward = batch_norm_forward,
+    .batch_norm_backward = batch_norm_backward,
+    .sgd_step = sgd_step,
+    .augment = augment,
+    .attention_forward = attention_forward,
+    .attention_backward = attention_backward,
+    .reads_gaps = true,
+};

@@ -11,5 +11,7 @@ void batch_norm_forward(const BatchNormForward&, Context&);
 void batch_norm_backward(const BatchNormBackward&, Context&);
 void sgd_step(const SgdStep&, Context&);
 void augment(const Augment&, Context&);
+void attention_forward(const AttentionForward&, Context&);
+void attention_backward(const AttentionBackward&, Context&);
 
 }  // namespace fastreg::cpu

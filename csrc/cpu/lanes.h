@@ -103,6 +103,16 @@ FASTREG_INLINE uint32_t bits_at_most(Pair<V> a, Pair<V> b) {
 }
 
 template <class V>
+FASTREG_INLINE Lane<V> sum_lanes(Pair<V> v) {
+  return sum_lanes(v.low + v.high);
+}
+
+template <class V>
+FASTREG_INLINE Lane<V> largest_lane(Pair<V> v) {
+  return largest_lane(v.low > v.high ? v.low : v.high);
+}
+
+template <class V>
 FASTREG_INLINE Vec<double> widen_sum(Pair<V> v) {
   return widen_sum(v.low + v.high);
 }

@@ -5,7 +5,7 @@
 namespace fastreg::cpu {
 namespace {
 
-constexpr int kBatchBytes = kBatch * kLanes<uint32_t>;
+static_assert(kDrawBytes == kBatch * kLanes<uint32_t>);
 
 // GCC's own conversion goes lane by lane below AVX-512.
 FASTREG_INLINE auto low_bytes(Vec<uint32_t> v) {
@@ -48,18 +48,21 @@ int64_t path_factors(const DropPath& path, int64_t i, A* factors) {
 template int64_t path_factors(const DropPath&, int64_t, float*);
 template int64_t path_factors(const DropPath&, int64_t, double*);
 
-void draw_mask(const Mask& mask, int64_t begin, int64_t end) {
-  const Key key = *mask.key;
-  const Threshold threshold(mask.p);
-  uint8_t* const bits = mask.bits;
-  const int64_t last = ceil_div(end, 8);
-  uint8_t tail[kBatchBytes];
-  for (int64_t byte = begin / 8; byte < last; byte += kBatchBytes) {
-    const bool whole = byte + kBatchBytes <= last;
-    draw_batch(key, threshold, byte, whole ? bits + byte : tail);
-    if (!whole) std::memcpy(bits + byte, tail, last - byte);
+void draw_bytes(Key key, double p, int64_t first, int64_t count, uint8_t* to) {
+  const Threshold threshold(p);
+  uint8_t tail[kDrawBytes];
+  for (int64_t done = 0; done < count; done += kDrawBytes) {
+    const bool whole = done + kDrawBytes <= count;
+    draw_batch(key, threshold, first + done, whole ? to + done : tail);
+    if (!whole) std::memcpy(to + done, tail, count - done);
   }
-  if (end % 8) bits[last - 1] &= (1 << end % 8) - 1;
+}
+
+void draw_mask(const Mask& mask, int64_t begin, int64_t end) {
+  const int64_t first = begin / 8;
+  const int64_t last = ceil_div(end, 8);
+  draw_bytes(*mask.key, mask.p, first, last - first, mask.bits + first);
+  if (end % 8) mask.bits[last - 1] &= (1 << end % 8) - 1;
 }
 
 }  // namespace fastreg::cpu

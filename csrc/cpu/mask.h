@@ -5,6 +5,11 @@
 
 namespace fastreg::cpu {
 
+inline constexpr int kDrawBytes = kVectorBytes;  // of a mask, that are drawn at once
+
+// Draws `count` bytes of a mask, from byte `first` on.
+void draw_bytes(Key key, double p, int64_t first, int64_t count, uint8_t* to);
+
 // Draws the bits of elements [begin, end). `begin` is a multiple of 8, and so is `end` unless it is
 // the end of the mask.
 void draw_mask(const Mask& mask, int64_t begin, int64_t end);

@@ -136,4 +136,16 @@ FASTREG_INLINE Lane<V> sum_lanes(V v) {
   }
 }
 
+// It may pass over a NaN.
+template <class V>
+FASTREG_INLINE Lane<V> largest_lane(V v) {
+  constexpr int kCount = sizeof(V) / sizeof(Lane<V>);
+  if constexpr (kCount == 2) {
+    return v[0] > v[1] ? v[0] : v[1];
+  } else {
+    const auto [low, high] = halves<Lane<V>, kCount>(v);
+    return largest_lane(low > high ? low : high);
+  }
+}
+
 }  // namespace fastreg::cpu

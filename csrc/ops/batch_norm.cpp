@@ -47,8 +47,6 @@ bool gate_in_mask(const Epilogue& e, const MaybeTensor& residual) {
   return e.activation.is_gate() && (e.p > 0 || has(residual));
 }
 
-at::ScalarType arithmetic_type(at::ScalarType type) { return is_16_bit(type) ? at::kFloat : type; }
-
 // The arguments that both passes read, dense, and alive until the launch.
 struct Inputs {
   DenseInput x, weight, bias, residual, path;

@@ -58,6 +58,10 @@ inline std::optional<DType> kernel_dtype(at::ScalarType type) {
 
 inline bool is_16_bit(at::ScalarType type) { return type == at::kBFloat16 || type == at::kHalf; }
 
+inline at::ScalarType arithmetic_type(at::ScalarType type) {
+  return is_16_bit(type) ? at::kFloat : type;
+}
+
 // Checks whose errors name the op. `x` is the tensor that the other arguments must agree with.
 struct Check {
   const char* op;
@@ -82,12 +86,26 @@ struct Check {
                 t.sym_sizes());
   }
 
-  void exactly(const char* name, const Tensor& t, c10::SymIntArrayRef sizes,
-               at::ScalarType type) const {
+  // `whose` says what has these sizes.
+  void broadcasts(const char* name, const Tensor& t, const char* whose,
+                  c10::SymIntArrayRef sizes) const {
+    const c10::SymIntArrayRef own = t.sym_sizes();
+    TORCH_CHECK(own.size() <= sizes.size() &&
+                    std::equal(own.rbegin(), own.rend(), sizes.rbegin(),
+                               [](const auto& a, const auto& b) { return a == b || a == 1; }),
+                op, ": ", name, " must broadcast to ", whose, " shape ", sizes, ", got ", own);
+  }
+
+  void typed(const char* name, const Tensor& t, at::ScalarType type) const {
     TORCH_CHECK_TYPE(t.scalar_type() == type, op, ": ", name, " must have dtype torch.",
                      c10::getDtypeNames(type).first, ", got torch.",
                      c10::getDtypeNames(t.scalar_type()).first);
     placed(name, t);
+  }
+
+  void exactly(const char* name, const Tensor& t, c10::SymIntArrayRef sizes,
+               at::ScalarType type) const {
+    typed(name, t, type);
     shape(name, t, sizes);
   }
 

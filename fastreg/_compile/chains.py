@@ -10,7 +10,7 @@ from torch.fx import Graph, Node, map_arg
 
 from fastreg._arguments import dense_order, is_expanded
 from fastreg._compile.calls import example, follows_graph_break, full_name, name_of
-from fastreg._compile.effects import Effects, between, thread_in_place_calls, users
+from fastreg._compile.effects import Effects, between, thread_in_place_calls, untrusted_call, users
 from fastreg._compile.steps import Layout, Step, same_shape, steps_ending_at
 from fastreg._ops._spec import Op
 from fastreg._ops.batch_norm import BATCH_NORM
@@ -73,10 +73,7 @@ class Planner:
         self._effects = Effects(graph)
         self._taken: set[Node] = set()
         self._followers: dict[Node, list[Step]] = defaultdict(list)
-        # One swaps a tensor's memory, and the other brings tangents that no fake value shows.
-        self._spoiler = next(
-            (node for node in graph.nodes if full_name(node) in ("set_", "_enter_dual_level")), None
-        )
+        self._untrusted = untrusted_call(graph)
         for step in self.steps:
             self._followers[step.input].append(step)
         for step in self.steps:
@@ -109,8 +106,8 @@ class Planner:
 
     def _doubt(self, chain: Chain) -> str | None:
         """Why the last step cannot join the others."""
-        if self._spoiler:
-            return f"the graph calls {full_name(self._spoiler)}"
+        if self._untrusted:
+            return f"the graph calls {full_name(self._untrusted)}"
         is_own_call = [name_of(step.node) for step in chain.steps] == [f"fastreg.{chain.op.name}"]
         if self._keeps_draws and chain.draws and not is_own_call:
             return "another pass may have to draw the same without being compiled"

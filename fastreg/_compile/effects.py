@@ -56,6 +56,12 @@ def thread_in_place_calls(graph: Graph) -> None:
             target.replace_all_uses_with(node, lambda user, node=node: user > node)  # type: ignore[misc]
 
 
+def untrusted_call(graph: Graph) -> Node | None:
+    """A call after which fake values mislead: it swaps a tensor's memory, or brings tangents."""
+    calls = (node for node in graph.nodes if full_name(node) in ("set_", "_enter_dual_level"))
+    return next(calls, None)
+
+
 def is_counter(node: Node) -> bool:
     """Whether this is a BatchNorm module's `num_batches_tracked.add_(1)`."""
     if (node.op, node.target, node.args[1:], node.kwargs) != ("call_method", "add_", (1,), {}):
@@ -128,6 +134,14 @@ class Effects:
                 return False
         # With grad mode off, the target would keep its old history.
         return all(self.written(node) is not None for node in between(earlier[0], writer))
+
+    def is_written_after(self, value: Node | None, after: Node) -> bool:
+        """Whether a later call in the graph is known to write to `value`."""
+        memory = self.memory(value)
+        later = (
+            user for storage in memory for node in self._holders[storage] for user in node.users
+        )
+        return any(user > after and (self.written(user) or set()) & memory for user in later)
 
     def stays(self, value: Node, after: Node) -> bool:
         """Whether `value` can be saved for the backward pass: nothing writes to it from here on."""

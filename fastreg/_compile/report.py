@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
 
+from fastreg._compile.attention import attention_calls
 from fastreg._compile.calls import full_name, name_of, place_of
 from fastreg._compile.chains import ANCHORS, Planner
 from fastreg._compile.explanation import Site
 from fastreg._compile.rewrite import checkpoints
 from fastreg._compile.steps import Step
-
-_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
+from fastreg._ops.attention import ATTENTION
 
 
 def survey(module: GraphModule) -> Iterator[Site]:
@@ -25,6 +25,11 @@ def survey(module: GraphModule) -> Iterator[Site]:
         if step.node in planner.reasons:
             sites.setdefault(step.node, _left(step.node, _words(step), planner.reasons[step.node]))
         seen.update((step.node, *step.helpers))
+    for call in attention_calls(module.graph):
+        sites[call.node] = Site(place_of(call.node), ("attention",), call.reason)
+    for node in module.graph.nodes:
+        if name_of(node) == f"fastreg.{ATTENTION.name}":
+            sites[node] = Site(place_of(node), ("attention",))
     bodies = dict(checkpoints(module))
     for node in module.graph.nodes:
         if node in sites:
@@ -50,8 +55,6 @@ def _words(step: Step) -> tuple[str, ...]:
 def _unknown(node: Node) -> str | None:
     """For a call that is no step, but that a user may expect to be."""
     name = name_of(node) or ""
-    if name in _ATTENTION:
-        return "attention does its own dropout"
     if name == "bernoulli":
         return "it is not drop path's one draw for each sample"
     if name != "dropout" and ("dropout" in name or "batch_norm" in name):

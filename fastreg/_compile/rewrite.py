@@ -8,6 +8,7 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
+from fastreg._compile.attention import attention_calls
 from fastreg._compile.chains import Chain, Planner
 from fastreg._compile.effects import is_counter
 from fastreg._compile.steps import passed_on
@@ -26,6 +27,10 @@ def rewrite(module: GraphModule, traceable: bool, keeps_draws: bool = False) -> 
     for chain in Planner(module.graph, keeps_draws).chains:
         draws |= chain.draws
         _replace(chain, traceable)
+    for call in list(attention_calls(module.graph)):
+        if call.reason is None and not (keeps_draws and call.draws):
+            draws |= call.draws
+            call.replace(traceable)
     # Only now: the fake values after such a call do not show that they share its input's memory.
     for node in module.graph.nodes:
         if not traceable and (x := passed_on(node)):

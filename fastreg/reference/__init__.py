@@ -5,6 +5,7 @@ compute 16-bit input in float32 and round once. Their masks have the same distri
 kernels' and other bits.
 """
 
+from fastreg.reference._attention import scaled_dot_product_attention
 from fastreg.reference._augment import augment
 from fastreg.reference._batch_norm import batch_norm
 from fastreg.reference._dropout import apply_mask, drop_path, dropout, dropout_with_mask
@@ -18,5 +19,6 @@ __all__ = [
     "drop_path",
     "dropout",
     "dropout_with_mask",
+    "scaled_dot_product_attention",
     "sgd_step",
 ]

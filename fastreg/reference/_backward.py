@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastreg.reference._attention import attention_weights, repeat_heads
 from fastreg.reference._batch_norm import affine
 from fastreg.reference._epilogue import Epilogue, activate, along, scale_kept, widen
 from fastreg.reference._mask import Mask
@@ -101,3 +102,43 @@ def batch_norm(
         found = iter(torch.autograd.grad(branch, inputs, g, create_graph=graph) if inputs else ())
     grads = [next(found) if want else g.new_empty(0) for want in wanted[:3]]
     return (*grads, g.to(grad.dtype) if wanted[3] else g.new_empty(0))
+
+
+def attention(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_key: Tensor | None,
+    p: float,
+    causal: bool,
+    scale: float | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    graph = torch.is_grad_enabled()
+    shape = [*query.shape[:-1], key.size(-2)]
+    heads = query.size(-3) if query.dim() > 2 else 1
+    with torch.enable_grad(), torch.autocast(query.device.type, enabled=False):
+        # Aliases, so that one tensor in two roles has a gradient for each.
+        query, key, value = (t.view_as(t) for t in (query, key, value))
+        mask = mask if mask is None else mask.view_as(mask)
+        weights = attention_weights(query, repeat_heads(key, heads), mask, causal, scale, shape)
+        if dropout_key is not None:
+            weights = weights * _dropout_factors(dropout_key, p, shape, weights.dtype)
+        out = weights @ widen(repeat_heads(value, heads))
+        pairs = zip((query, key, value, mask), wanted, strict=True)
+        inputs = [t for t, want in pairs if t is not None and want]
+        found = iter(torch.autograd.grad(out, inputs, widen(grad), create_graph=graph))
+    return tuple(next(found) if want else grad.new_empty(0) for want in wanted)
+
+
+def _dropout_factors(key: Tensor, p: float, shape: list[int], dtype: torch.dtype) -> Tensor:
+    """Attention draws what the dropout kernel does for its weights, in rows of whole bytes."""
+    *rows, keys = shape
+    ones = torch.ones(*rows, keys + -keys % 8, dtype=dtype, device=key.device)
+    absent = dict.fromkeys(["bias", "residual", "path"])
+    factors: Tensor = torch.ops.fastreg._dropout_forward(
+        ones, key=key, **absent, for_backward=False, dim_order=list(range(len(shape))), p=p
+    )[0]
+    return factors[..., :keys]

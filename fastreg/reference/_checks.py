@@ -7,7 +7,7 @@ from fastreg._arguments import FLOATS
 
 
 def check_input(op: str, x: Tensor, residual: Tensor | None = None) -> None:
-    _check_type(op, "input", x)
+    check_tensor(op, "input", x)
     if x.is_nested and x.layout is torch.strided:
         raise TypeError(
             f"fastreg.{op}: of nested tensors with the strided layout, only a dropout with no "
@@ -18,11 +18,15 @@ def check_input(op: str, x: Tensor, residual: Tensor | None = None) -> None:
     if residual is None:
         return
     check_floating(op, "residual", residual, x)
-    pairs = zip(residual.shape[::-1], x.shape[::-1], strict=False)
-    if residual.dim() > x.dim() or any(size not in (1, full) for size, full in pairs):
+    check_broadcasts(op, "residual", residual, "the input's", list(x.shape))
+
+
+def check_broadcasts(op: str, name: str, tensor: Tensor, whose: str, shape: list[int]) -> None:
+    pairs = zip(tensor.shape[::-1], shape[::-1], strict=False)
+    if tensor.dim() > len(shape) or any(size not in (1, full) for size, full in pairs):
         raise RuntimeError(
-            f"fastreg.{op}: residual must broadcast to the input's shape {list(x.shape)}, "
-            f"got {list(residual.shape)}"
+            f"fastreg.{op}: {name} must broadcast to {whose} shape {shape}, "
+            f"got {list(tensor.shape)}"
         )
 
 
@@ -38,7 +42,7 @@ def check_along(op: str, name: str, values: Tensor | None, dim: int, x: Tensor) 
 
 def check_floating(op: str, name: str, tensor: Tensor, x: Tensor) -> None:
     """It may also be of x's own kind, such as complex, which only the reference takes."""
-    _check_type(op, name, tensor)
+    check_tensor(op, name, tensor)
     like_x = tensor.dtype == x.dtype or (tensor.is_complex() and x.is_complex())
     if tensor.dtype not in FLOATS and not like_x:
         raise TypeError(
@@ -62,6 +66,6 @@ def check_shape(op: str, name: str, tensor: Tensor, shape: list[int]) -> None:
         )
 
 
-def _check_type(op: str, name: str, tensor: object) -> None:
+def check_tensor(op: str, name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"fastreg.{op}: {name} must be a tensor, got {type(tensor).__name__}")

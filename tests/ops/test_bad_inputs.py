@@ -10,7 +10,7 @@ from torch import ones
 
 import fastreg
 from fastreg._kernels import load
-from tests.support import unchanged
+from tests.support import generator, unchanged
 
 NOT_FLOATING = "must be float32, float64, bfloat16 or float16, got torch"
 
@@ -36,6 +36,12 @@ def batch_norm(norm, **arguments):
     state = {"running_mean": norm.running_mean, "running_var": norm.running_var}
     valid = {"x": ones(2, 3).cumsum(0), "training": True, "dropout": 0.5}
     return fastreg.batch_norm(**valid | state | arguments)
+
+
+def attention(_, **arguments):
+    valid = {"query": ones(2, 4, 3, 8), "key": ones(2, 4, 5, 8), "value": ones(2, 4, 5, 6)}
+    options = {"dropout_p": 0.5, "generator": generator(1)}  # which keeps a GPU's call from torch
+    return fastreg.scaled_dot_product_attention(**valid | options | arguments)
 
 
 def module(norm, **buffers):
@@ -92,6 +98,25 @@ TABLE = {
         (lambda: {"dropout": 2}, ValueError, "dropout must be in [0, 1], got 2"),
         (lambda: {"drop_path": -1}, ValueError, "drop_path must be in [0, 1], got -1"),
         (lambda: {"activation": torch.nn.Tanh()}, ValueError, "activation must be"),
+    ],
+    attention: [
+        (lambda: {"dropout_p": -0.5}, ValueError, "dropout_p must be in [0, 1], got -0.5"),
+        (lambda: {"dropout_p": 1.5}, ValueError, "dropout_p must be in [0, 1], got 1.5"),
+        (lambda: {"dropout_p": math.nan}, ValueError, "dropout_p must be in [0, 1], got nan"),
+        (lambda: {"query": ones(3, 8).long()}, TypeError, "query must have a floating-point dtype"),
+        (lambda: {"query": ones(8)}, RuntimeError, "query must have shape (..., length, size)"),
+        (lambda: {"key": [1.0]}, TypeError, "key must be a tensor, got list"),
+        (lambda: {"key": ones(5, 8).half()}, TypeError, "key must have dtype torch.float32"),
+        (lambda: {"key": ones(5, 7)}, RuntimeError, "key must have the query's last size 8"),
+        (lambda: {"key": ones(2, 5, 8)}, RuntimeError, "key must broadcast with [2, 4]"),
+        (lambda: {"key": ones(3, 5, 8), "enable_gqa": True}, RuntimeError, "3 heads of key must"),
+        (lambda: {"value": ones(6, 6)}, RuntimeError, "value must have one row for each of 5"),
+        (lambda: {"value": ones(3, 1, 5, 6)}, RuntimeError, "value must broadcast with [2, 4]"),
+        (lambda: {"value": ones(5, 6, device="meta")}, RuntimeError, "value must be on"),
+        (lambda: {"attn_mask": ones(5, 3)}, RuntimeError, "the scores' shape [2, 4, 3, 5]"),
+        (lambda: {"attn_mask": ones(3, 5).long()}, TypeError, "attn_mask must be bool, float32"),
+        (lambda: {"attn_mask": ones(3, 5).double()}, TypeError, "got torch.float64"),
+        (lambda: {"attn_mask": ones(3, 5), "is_causal": True}, RuntimeError, "cannot be combined"),
     ],
     module: [
         (lambda: {"num_batches_tracked": ones(()).int()}, TypeError, "got torch.int32"),

@@ -35,7 +35,25 @@ def samples(dtype=torch.float32):
     saved = {"statistics": torch.rand(3, 5), "training": True, "eps": 1e-5, "wanted": [True] * 4}
     norm_backward = norm | backward | saved | {"group": "", "pooled": None, "bias_type": None}
     with_affine = {"statistics": torch.rand(5, 5), "bias": None, "bias_type": torch.float32}
+    attention = {
+        "query": torch.randn(2, 4, 3, 5).to(dtype).transpose(1, 2),
+        "key": torch.randn(2, 1, 6, 5).to(dtype),
+        "value": torch.randn(2, 1, 6, 5).to(dtype),
+        "scale": 0.5,
+    }
+    scores = attention | {
+        "mask": torch.randn(4, 6),
+        "dropout_key": draws["key"],
+        "p": 0.3,
+        "causal": False,
+    }
     return {
+        "scaled_dot_product_attention": attention
+        | {"attn_mask": scores["mask"], "dropout_p": 0.3, "is_causal": False, "enable_gqa": True}
+        | generator,
+        "_scaled_dot_product_attention_forward": scores | {"like_query": True},
+        "_scaled_dot_product_attention_backward": scores
+        | {"grad": torch.randn(2, 3, 4, 5).to(dtype), "wanted": [True] * 4},
         "dropout": dropout | {"residual": other} | generator,
         "dropout_with_mask": {"x": x, "p": 0.3} | order | generator,
         "apply_mask": {"x": x, "mask": mask, "shape": [4, 5, 5], "p": 0.3} | order,
@@ -70,6 +88,8 @@ NAMES = list(samples())
 
 
 def find(name):
+    if "attention" in name and torch.get_default_device().type != "cpu":
+        pytest.skip("only a CPU has kernels for attention")
     return getattr(torch.ops.fastreg, name).default
 
 
@@ -83,7 +103,15 @@ def test_every_op_has_a_sample():
 def test_opcheck(name, dtype, one_backend):
     arguments = samples(dtype)[name]
     if not name.startswith("_"):
-        for key in arguments.keys() & {"x", "weight", "bias", "residual"}:
+        for key in arguments.keys() & {
+            "x",
+            "weight",
+            "bias",
+            "residual",
+            "query",
+            "value",
+            "attn_mask",
+        }:
             arguments[key] = leaf(arguments[key])
     ordered = [arguments[argument.name] for argument in find(name)._schema.arguments]
     results = torch.library.opcheck(find(name), ordered)
@@ -142,7 +170,7 @@ def test_no_argument_crashes(name, kernels):
         (name, key)
         for name, arguments in samples().items()
         for key, value in arguments.items()
-        if isinstance(value, torch.Tensor) and key not in ("x", "grad", "images")
+        if isinstance(value, torch.Tensor) and key not in ("x", "grad", "images", "query")
     ],
 )
 def test_a_wrong_shape_dtype_or_device_is_refused(name, key, one_backend):

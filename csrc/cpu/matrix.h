@@ -1,0 +1,65 @@
+// Small matrices in working memory: copying them in and out, and multiplying them.
+#pragma once
+
+#include "cpu/memory.h"
+
+namespace fastreg::cpu {
+
+// Sizes are padded to multiples of this, so that every loop takes whole vectors.
+inline constexpr int64_t kMatrixStep = 16;
+
+template <class A>
+struct Matrix {
+  A* data;
+  int64_t rows, columns;
+  int64_t pitch;  // between rows
+
+  A* operator[](int64_t row) const { return data + row * pitch; }
+  void clear(int64_t first_row = 0) const {
+    for (int64_t row = first_row; row < rows; ++row) std::fill_n((*this)[row], columns, 0);
+  }
+};
+
+// Part of one of a batch of matrices.
+struct Window {
+  const Matrices& of;
+  int64_t offset;  // of its first element
+  int64_t rows, columns;
+};
+
+// Widens `from` into the top left of `to`, and zeroes the rest.
+template <class A>
+void read_window(const Window& from, Matrix<A> to);
+
+// Rounds the top left of `from` into `to`, with row r multiplied by factors[r * factor_stride].
+template <class A>
+void write_window(Matrix<A> from, const A* factors, int64_t factor_stride, const Window& to);
+
+// Both sizes are multiples of kMatrixStep.
+template <class A>
+Matrix<A> transposed(Matrix<A> from, A* to, int64_t pitch);
+
+// Multiplies by oneDNN's small-matrix kernels, as torch exports them.
+//
+// Where the processor multiplies bfloat16, operands are first rounded to it, each side in a layout
+// of its own. Elsewhere `left` and `right` leave them as they are.
+template <class A>
+class Multiplier {
+ public:
+  Multiplier(DType inputs, bool allows_onednn);
+  ~Multiplier();
+
+  // The result may be in `spare`, which has room for `m`. That may be m.data.
+  Matrix<A> left(Matrix<A> m, A* spare) const;
+  Matrix<A> left(Matrix<A> m) const { return left(m, m.data); }
+  // In place. `m` has an even number of rows.
+  Matrix<A> right(Matrix<A> m) const;
+
+  // out = left right, or out += that. The sizes are out's, and left's columns.
+  void multiply(Matrix<A> left, Matrix<A> right, Matrix<A> out, bool adds) const;
+
+ private:
+  bool narrow_;
+};
+
+}  // namespace fastreg::cpu
