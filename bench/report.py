@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 # Beside fastreg's default: a copy of the same bytes, stock PyTorch, and fastreg's other back ends.
-COLUMNS = ["copy", "eager", "compile", "fused", "torchvision", "kornia", "grid", "triton"]
+COLUMNS = ["copy", "eager", "plain", "compile", "fused", "torchvision", "kornia", "grid", "triton"]
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,6 +70,17 @@ def batch_norm(x: Tensor, activation: str | None = None, residual: bool = False)
 
     inputs = [_leaf(x, 1), _leaf(channels, 2), _leaf(channels, 3), *([_leaf(x, 4)] * residual)]
     return Op(ours, stock, inputs, 7 if residual else 5)
+
+
+def attention(x: Tensor, p: float = 0.1, mask: Tensor | None = None, causal: bool = False) -> Op:
+    """The query, the key and the value are each like x."""
+    options: dict[str, Any] = {"attn_mask": mask, "dropout_p": p, "is_causal": causal}
+    ours = partial(fastreg.scaled_dot_product_attention, **options)
+
+    def stock(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return functional.scaled_dot_product_attention(query, key, value, **options)
+
+    return Op(ours, stock, [_leaf(x, seed) for seed in (1, 2, 3)], passes=11)
 
 
 def _leaf(x: Tensor, seed: int) -> Tensor:

@@ -219,7 +219,10 @@ struct Attention {
   bool causal;
   double scale;
   double p;
-  const Key* dropout_key;  // present if p > 0
+  // Above p = 0, the bits are drawn from the key, or without one read from `bits`. Drawn ones are
+  // saved there if it is present. Those of hidden keys may then be zero.
+  const Key* dropout_key;
+  uint8_t* bits;
   bool allows_onednn;
 };
 

@@ -14,12 +14,13 @@ class Forward {
   Forward(const AttentionForward& a, const Plan& plan)
       : a_(a),
         plan_(plan),
+        keep_scale_(keep_scale(a.p)),
         multiplier_(a.query.dtype, a.allows_onednn),
         keys_(a, a.key, a.head_size, plan.head_size, multiplier_,
               {.columns = true, .once = a.group * plan.blocks == 1}),
         values_(a, a.value, a.value_size, plan.value_size, multiplier_,
                 {.rows = true, .once = a.group * plan.blocks == 1}),
-        block_(a, /*fewest_rows=*/1),
+        block_(a, /*row_step=*/4),
         scores_(plan, block_.most_rows()),
         rows_(1, block_.most_rows() * std::max(plan.head_size, plan.value_size)) {}
 
@@ -63,11 +64,12 @@ class Forward {
       store(at, drop(key, weight));
     });
     const A sum = sum_lanes(sums);
-    return sum == 0 ? 0 : A(keep_scale(a_.p)) / sum;
+    return sum == 0 ? 0 : keep_scale_ / sum;
   }
 
   const AttentionForward& a_;
   const Plan& plan_;
+  const A keep_scale_;
   const Multiplier<A> multiplier_;
   Operands<A> keys_, values_;
   Block<A> block_;
@@ -100,9 +102,9 @@ class KeySums {
   }
 
   // Adds up a head's parts, which are the copies from `first` on, and writes the total.
-  void finish(int64_t head, int64_t first) const {
+  // `spare` has room for a tile.
+  void finish(int64_t head, int64_t first, A* spare) const {
     if (!result_) return;
-    const Scratch<A> rows(1, kKeys * padded_size_);
     for (int64_t index = 0; index < plan_.tiles; ++index) {
       const Matrix<A> total = whole_tile(first, index);
       for (int64_t part = 1; part < plan_.parts; ++part) {
@@ -111,7 +113,7 @@ class KeySums {
           for_each_scalar(total.columns, [=](int64_t c) { total[row][c] += more[row][c]; });
         }
       }
-      write_window(transposed(total, rows[0], padded_size_), &factor_, /*factor_stride=*/0,
+      write_window(transposed(total, spare, padded_size_), &factor_, /*factor_stride=*/0,
                    tile_window(a_, result_, head * a_.group, index, size_));
     }
   }
@@ -137,9 +139,9 @@ struct Sums {
       : keys(a, plan, a.grad_key, a.head_size, plan.head_size, a.scale, copies),
         values(a, plan, a.grad_value, a.value_size, plan.value_size, keep_scale(a.p), copies) {}
 
-  void finish(int64_t head, int64_t first) const {
-    keys.finish(head, first);
-    values.finish(head, first);
+  void finish(int64_t head, int64_t first, A* spare) const {
+    keys.finish(head, first, spare);
+    values.finish(head, first, spare);
   }
 };
 
@@ -157,13 +159,14 @@ class Backward {
   Backward(const AttentionBackward& a, const Plan& plan, const Sums<A>& shared)
       : a_(a),
         plan_(plan),
+        keep_scale_(keep_scale(a.p)),
         multiplier_(a.query.dtype, a.allows_onednn),
         keys_(a, a.key, a.head_size, plan.head_size, multiplier_, {.rows = true, .columns = true}),
         values_(a, a.value, a.value_size, plan.value_size, multiplier_, {.columns = true}),
-        block_(a, /*fewest_rows=*/kMatrixStep),
+        block_(a, /*row_step=*/kMatrixStep),
         weights_(plan, block_.most_rows()),
         grads_(plan, block_.most_rows()),
-        rows_(kRowArrays, kQueries * std::max({plan.head_size, plan.value_size, kKeys})),
+        rows_(kRowArrays, kKeys * std::max({plan.head_size, plan.value_size, kQueries})),
         own_(a, plan, plan.parts == 1),
         sums_(plan.parts == 1 ? own_ : shared) {}
 
@@ -172,7 +175,7 @@ class Backward {
     sums_.keys.clear(copy);
     sums_.values.clear(copy);
     block_.for_each(plan_, head, part, [&] { run_block(copy); });
-    if (plan_.parts == 1) sums_.finish(head, copy);
+    if (plan_.parts == 1) sums_.finish(head, copy, rows_[kSpare]);
   }
 
  private:
@@ -243,7 +246,7 @@ class Backward {
     });
     const A sum = sum_lanes(sums);
     const A share = sum == 0 ? 0 : 1 / sum;
-    const A scale = keep_scale(a_.p);
+    const A scale = keep_scale_;
     const A mean_grad = sum_lanes(grad_sums) * share * scale;
     block_.for_each_vector(row, [&](int64_t tile, int64_t column, int64_t key) FASTREG_LAMBDA {
       A* const weight_at = weights_.row(tile, row) + column;
@@ -274,6 +277,7 @@ class Backward {
 
   const AttentionBackward& a_;
   const Plan& plan_;
+  const A keep_scale_;
   const Multiplier<A> multiplier_;
   Operands<A> keys_, values_;
   Block<A> block_;
@@ -297,7 +301,8 @@ void backward(const AttentionBackward& a) {
   plan.share_out<Backward<A>>(a, a, plan, shared);
   if (plan.parts == 1) return;
   parallel_for(plan.heads, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t head = begin; head < end; ++head) shared.finish(head, head * plan.parts);
+    const Scratch<A> spare(1, kKeys * std::max(plan.head_size, plan.value_size));
+    for (int64_t head = begin; head < end; ++head) shared.finish(head, head * plan.parts, spare[0]);
   });
 }
 

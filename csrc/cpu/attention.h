@@ -1,8 +1,8 @@
 // What attention's two directions share.
 //
 // A thread takes a block of queries at a time, and holds their scores against all keys, in tiles.
-// With whole rows at hand the backward pass needs nothing from the forward pass: it computes the
-// softmax again, and draws the dropout again.
+// With whole rows at hand the backward pass can compute the softmax again, and so needs neither the
+// forward pass's result nor its statistics.
 #pragma once
 
 #include <atomic>
@@ -101,13 +101,12 @@ class Operands {
         size_(size),
         padded_size_(padded_size),
         owners_(forms.once ? 1 : ceil_div(a.keys, kKeys), -1),
+        row_tiles_(owners_.size()),
         rows_(forms.rows ? owners_.size() : 1, kKeys * padded_size),
         columns_(forms.columns ? owners_.size() : 0, padded_size * kKeys) {}
 
   // `head` is the query's.
-  Matrix<A> rows(int64_t head, int64_t tile) {
-    return {rows_[prepare(head, tile)], kKeys, padded_size_, padded_size_};
-  }
+  Matrix<A> rows(int64_t head, int64_t tile) { return row_tiles_[prepare(head, tile)]; }
   Matrix<A> columns(int64_t head, int64_t tile) {
     return {columns_[prepare(head, tile)], padded_size_, kKeys, kKeys};
   }
@@ -119,11 +118,18 @@ class Operands {
     const int64_t owner = head / a_.group * a_.keys + tile;
     if (std::exchange(owners_[place], owner) == owner) return place;
     const Window window = tile_window(a_, source_, head, tile, size_);
-    const Matrix<A> copy{rows_[forms_.rows ? place : 0], padded_keys(window.rows), padded_size_,
-                         padded_size_};
-    read_window(window, copy);
-    if (forms_.columns) multiplier_.right(transposed(copy, columns_[place], kKeys));
-    if (forms_.rows) multiplier_.right(copy);
+    Matrix<A>& rows = row_tiles_[place];
+    rows = {rows_[forms_.rows ? place : 0], padded_keys(window.rows), padded_size_, padded_size_};
+    // Rows that are read often are worth a copy without gaps.
+    const bool read_once = !forms_.rows || (forms_.once && !multiplier_.rounds());
+    if (read_once && rows.fits(window)) {
+      rows.data = static_cast<A*>(source_.data) + window.offset;
+      rows.pitch = source_.row_stride;
+    } else {
+      read_window(window, rows);
+    }
+    if (forms_.columns) multiplier_.right(transposed(rows, columns_[place], kKeys));
+    if (forms_.rows) multiplier_.right(rows);
     return place;
   }
 
@@ -133,6 +139,7 @@ class Operands {
   Forms forms_;
   int64_t size_, padded_size_;
   std::vector<int64_t> owners_;  // which tile of which head each place holds
+  std::vector<Matrix<A>> row_tiles_;
   Scratch<A> rows_, columns_;
 };
 
@@ -172,10 +179,11 @@ class Block {
   int64_t rows;     // padded
   std::vector<Tile> tiles;
 
-  // Rows are padded to a multiple of kMatrixStep, or to a power of two from `fewest_rows` on.
-  Block(const Attention& a, int64_t fewest_rows)
+  // Rows are padded to a multiple of `row_step`.
+  Block(const Attention& a, int64_t row_step)
       : a_(a),
-        fewest_rows_(fewest_rows),
+        row_step_(row_step),
+        scale_(a.scale),
         row_bytes_(ceil_div(a.keys, 8)),
         bits_(a.p > 0, std::min(a.queries, kQueries) * row_bytes_),
         bias_(bool(a.mask), a.keys + kMatrixStep) {}
@@ -223,10 +231,10 @@ class Block {
 
   // Scales and masks a row of products. Returns what to subtract before `exp`: their maximum, or
   // zero if all are hidden.
-  A finish_scores(const Scores<A>& scores, int64_t row) {
+  FASTREG_INLINE A finish_scores(const Scores<A>& scores, int64_t row) {
     const A* const bias = a_.mask ? bias_row(row, 0, a_.keys) : nullptr;
     const int64_t limit = keys_seen(row);
-    const V scale = splat<V>(a_.scale);
+    const V scale = splat<V>(scale_);
     V largest = splat<V>(kHidden);
     for_each_vector(row, [&](int64_t tile, int64_t column, int64_t key) FASTREG_LAMBDA {
       A* const at = scores.row(tile, row) + column;
@@ -259,9 +267,9 @@ class Block {
   }
 
  private:
+  // One query alone is common in inference.
   int64_t padded_rows(int64_t count) const {
-    if (count >= kMatrixStep) return round_up(count, kMatrixStep);
-    return std::bit_ceil<uint64_t>(std::max(count, fewest_rows_));
+    return count == 1 && row_step_ < kMatrixStep ? 1 : round_up(count, row_step_);
   }
 
   FASTREG_INLINE int64_t keys_seen(int64_t row) const {
@@ -278,33 +286,44 @@ class Block {
     const int64_t end = keys_seen(queries - 1);
     for (int64_t start = 0; start < end; start += kKeys) {
       const int64_t keys = std::min(kKeys, end - start);
-      if (!a_.mask || shows_any(start, keys)) tiles.push_back({start / kKeys, padded_keys(keys)});
+      const int64_t shown = a_.mask ? shown_keys(start, keys) : keys;
+      if (shown) tiles.push_back({start / kKeys, padded_keys(shown)});
     }
-    if (a_.p > 0 && !tiles.empty()) draw();
+    if (a_.p == 0) return;
+    const int64_t first_byte = (head * a_.queries + first) * row_bytes_;
+    const int64_t bytes = queries * row_bytes_;
+    if (!a_.dropout_key) {
+      std::copy_n(a_.bits + first_byte, bytes, bits_[0]);
+      return;
+    }
+    draw(first_byte, bytes);
+    if (a_.bits) std::copy_n(bits_[0], bytes, a_.bits + first_byte);
   }
 
   // Keys beyond the last tile need no bits. Unless they are many, one long draw is quicker.
-  void draw() const {
-    const int64_t first_byte = (head * a_.queries + first) * row_bytes_;
-    const int64_t bytes = ceil_div(tiles.back().index * kKeys + tiles.back().keys, 8);
-    const int64_t drawn = round_up(bytes, kDrawBytes);
-    if (drawn >= row_bytes_) {
-      return draw_bytes(*a_.dropout_key, a_.p, first_byte, queries * row_bytes_, bits_[0]);
-    }
-    for (int64_t start = 0; start < queries * row_bytes_; start += row_bytes_) {
+  void draw(int64_t first_byte, int64_t bytes) const {
+    const int64_t keys = tiles.empty() ? 0 : tiles.back().index * kKeys + tiles.back().keys;
+    const int64_t drawn = round_up(keys / 8, kDrawBytes);
+    if (drawn >= row_bytes_) return draw_bytes(*a_.dropout_key, a_.p, first_byte, bytes, bits_[0]);
+    std::fill_n(bits_[0], bytes, 0);
+    for (int64_t start = 0; start < bytes; start += row_bytes_) {
       draw_bytes(*a_.dropout_key, a_.p, first_byte + start, drawn, bits_[0] + start);
     }
   }
 
-  // From the last query up, since under a causal mask that one sees the most.
-  bool shows_any(int64_t start, int64_t keys) {
-    for (int64_t row = a_.mask.row_stride ? queries : 1; row-- > 0;) {
+  // Of `keys` from `start` on, a number that takes in all that the mask shows to any query.
+  int64_t shown_keys(int64_t start, int64_t keys) {
+    int64_t shown = 0;
+    // From the last query up, since under a causal mask that one sees the most.
+    for (int64_t row = a_.mask.row_stride ? queries : 1; row-- > 0 && shown < keys;) {
       const A* const bias = bias_row(row, start, keys) + start;
-      if (count_scalars(keys, [=](int64_t k) FASTREG_LAMBDA { return bias[k] != kHidden; })) {
-        return true;
+      for (int64_t end = keys; end > shown; end = (end - 1) / W * W) {
+        const int64_t begin = (end - 1) / W * W;
+        const uint32_t hidden = bits_at_most(load(bias + begin), splat<V>(kHidden));
+        if (std::countr_one(hidden) < end - begin) shown = std::min(padded_keys(end), keys);
       }
     }
-    return false;
+    return shown;
   }
 
   // A row of the mask as numbers to add. At least `keys` of them from `start` on are right.
@@ -334,7 +353,8 @@ class Block {
   }
 
   const Attention& a_;
-  int64_t fewest_rows_;
+  int64_t row_step_;
+  A scale_;
   int64_t row_bytes_;
   Scratch<uint8_t> bits_;
   Scratch<A> bias_;

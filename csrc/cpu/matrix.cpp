@@ -176,9 +176,17 @@ template <class A>
 Matrix<A> transposed(Matrix<A> from, A* data, int64_t pitch) {
   const Matrix<A> to{data, from.columns, from.rows, pitch};
   if constexpr (std::is_same_v<A, float>) {
-    for (int64_t c = 0; c < from.columns; c += 4) {
-      for (int64_t row = 0; row < from.rows; row += kLanes<float>) {
-        transpose_strip(from[row] + c, from.pitch, to[c] + row, pitch);
+    // A cache line of rows by one of columns at a time, since either pitch may be a power of two.
+    for (int64_t top = 0; top < from.rows; top += kMatrixStep) {
+      for (int64_t left = 0; left < from.columns; left += kMatrixStep) {
+        FASTREG_UNROLL
+        for (int row = 0; row < kMatrixStep; ++row)
+          prefetch(from[top + row], kMatrixStep * from.pitch + left);
+        for (int64_t c = left; c < left + kMatrixStep; c += 4) {
+          for (int64_t row = top; row < top + kMatrixStep; row += kLanes<float>) {
+            transpose_strip(from[row] + c, from.pitch, to[c] + row, pitch);
+          }
+        }
       }
     }
   } else {

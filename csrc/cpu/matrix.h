@@ -8,6 +8,13 @@ namespace fastreg::cpu {
 // Sizes are padded to multiples of this, so that every loop takes whole vectors.
 inline constexpr int64_t kMatrixStep = 16;
 
+// Part of one of a batch of matrices.
+struct Window {
+  const Matrices& of;
+  int64_t offset;  // of its first element
+  int64_t rows, columns;
+};
+
 template <class A>
 struct Matrix {
   A* data;
@@ -16,15 +23,22 @@ struct Matrix {
 
   A* operator[](int64_t row) const { return data + row * pitch; }
   void clear(int64_t first_row = 0) const {
-    for (int64_t row = first_row; row < rows; ++row) std::fill_n((*this)[row], columns, 0);
+    const Matrix m = *this;
+    for (int64_t row = first_row; row < m.rows; ++row) {
+      for (int64_t c = 0; c < m.columns; c += kWidth<A>) store(m[row] + c, Lanes<A>{});
+    }
   }
-};
 
-// Part of one of a batch of matrices.
-struct Window {
-  const Matrices& of;
-  int64_t offset;  // of its first element
-  int64_t rows, columns;
+  // Whether `window` has this shape and type as it lies, and so needs no copy.
+  bool fits(const Window& window) const {
+    const Matrices& of = window.of;
+    return window.rows == rows && window.columns == columns && of.column_stride == 1 &&
+           of.row_stride >= columns && of.row_stride < kLongestPitch &&
+           of.dtype == DType::Float32 && std::is_same_v<A, float>;
+  }
+
+ private:
+  static constexpr int64_t kLongestPitch = 1 << 16;  // oneDNN's offsets are 32-bit
 };
 
 // Widens `from` into the top left of `to`, and zeroes the rest.
@@ -48,6 +62,8 @@ class Multiplier {
  public:
   Multiplier(DType inputs, bool allows_onednn);
   ~Multiplier();
+
+  bool rounds() const { return narrow_; }
 
   // The result may be in `spare`, which has room for `m`. That may be m.data.
   Matrix<A> left(Matrix<A> m, A* spare) const;

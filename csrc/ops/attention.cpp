@@ -93,10 +93,8 @@ class Describer {
   Matrices write(const Tensor& t) { return t.defined() ? describe(output(t), t) : Matrices{}; }
 
   Attention call(const Tensor& query, const Tensor& key, const Tensor& value,
-                 const MaybeTensor& mask, const MaybeTensor& dropout_key, double p, bool causal,
-                 std::optional<double> scale) {
+                 const MaybeTensor& mask, double p, bool causal, std::optional<double> scale) {
     const int64_t head_size = query.size(-1);
-    dropout_key_ = contiguous(only_if(p > 0, dropout_key));
     return {.batch = {query.sizes().data(), rank_ - 2},
             .group = rank_ > 2 ? query.size(-3) / key.size(-3) : 1,
             .queries = query.size(-2),
@@ -111,7 +109,6 @@ class Describer {
             .causal = causal,
             .scale = head_size ? scale.value_or(1 / std::sqrt(head_size)) : 1,
             .p = p,
-            .dropout_key = p > 0 ? checked_key({kName, query}, *dropout_key_) : nullptr,
             .allows_onednn = at::globalContext().userEnabledMkldnn()};
   }
 
@@ -128,28 +125,38 @@ class Describer {
   size_t rank_;
   std::array<at::DimVector, 9> strides_;
   size_t used_ = 0;
-  DenseInput dropout_key_;
 };
 
-// The result is contiguous, unless it is to be laid out `like_query`.
-Tensor forward(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
-               const MaybeTensor& dropout_key, double p, bool causal, std::optional<double> scale,
-               bool like_query) {
+c10::SymDimVector bits_shape(const Tensor& query, const Tensor& key) {
+  return joined(batch_of(query), query.sym_size(-2), (key.sym_size(-2) + 7) / 8);
+}
+
+// Returns the result, and `for_backward` its dropout's bits. The result is contiguous, unless it is
+// to be laid out `like_query`.
+std::tuple<Tensor, Tensor> forward(const Tensor& query, const Tensor& key, const Tensor& value,
+                                   const MaybeTensor& mask, const MaybeTensor& dropout_key,
+                                   double p, bool causal, std::optional<double> scale,
+                                   bool like_query, bool for_backward) {
   check_kernel_arguments({kName, query}, key, value, mask, p, causal);
   const Tensor out =
       like_query && value.sym_size(-1) == query.sym_size(-1)
           ? empty_in_order_of(query)
           : allocate(query, query.scalar_type(),
                      joined(batch_of(query), query.sym_size(-2), value.sym_size(-1)));
-  if (query.is_meta() || out.numel() == 0) return out;
-  if (key.size(-2) == 0) return out.zero_();
+  const Tensor bits =
+      for_backward && p > 0 ? allocate(query, at::kByte, bits_shape(query, key)) : Tensor();
+  if (query.is_meta()) return {out, bits};
+  if (out.numel() == 0 || key.size(-2) == 0) return {zeroed(out), zeroed(bits)};
 
   prefer_huge_pages(out);
   Describer describer(query);
-  AttentionForward call{describer.call(query, key, value, mask, dropout_key, p, causal, scale)};
+  AttentionForward call{describer.call(query, key, value, mask, p, causal, scale)};
+  const DenseInput dense_key = contiguous(dropout_key);
+  if (p > 0) call.dropout_key = checked_key({kName, query}, *dense_key);
+  call.bits = writable<uint8_t>(bits);
   call.out = describer.write(out);
   Launcher(query.device()).run(&Backend::attention_forward, call);
-  return out;
+  return {out, bits};
 }
 
 // Returns the gradients of the query, the key, the value and the mask, as far as they are `wanted`.
@@ -157,13 +164,15 @@ Tensor forward(const Tensor& query, const Tensor& key, const Tensor& value, cons
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& query,
                                                     const Tensor& key, const Tensor& value,
                                                     const MaybeTensor& mask,
-                                                    const MaybeTensor& dropout_key, double p,
-                                                    bool causal, std::optional<double> scale,
+                                                    const MaybeTensor& bits, double p, bool causal,
+                                                    std::optional<double> scale,
                                                     std::array<bool, 4> wanted) {
   const Check check{kName, query};
   check_kernel_arguments(check, key, value, mask, p, causal);
   check.exactly("grad", grad, joined(batch_of(query), query.sym_size(-2), value.sym_size(-1)),
                 query.scalar_type());
+  TORCH_CHECK(p == 0 || has(bits), kName, ": p > 0 needs the dropout's bits");
+  if (has(bits)) check.exactly("bits", *bits, bits_shape(query, key), at::kByte);
   const auto [query_wanted, key_wanted, value_wanted, mask_wanted] = wanted;
   const Tensor grad_query = query_wanted ? empty_in_order_of(query) : Tensor();
   const Tensor grad_key = key_wanted ? empty_in_order_of(key) : Tensor();
@@ -182,7 +191,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
   }
 
   Describer describer(query);
-  AttentionBackward call{describer.call(query, key, value, mask, dropout_key, p, causal, scale)};
+  AttentionBackward call{describer.call(query, key, value, mask, p, causal, scale)};
+  const DenseInput dense_bits = contiguous(bits);
+  call.bits = const_cast<uint8_t*>(readable<uint8_t>(*dense_bits));
   call.grad_out = describer.read(grad);
   call.grad_query = describer.write(grad_query);
   call.grad_key = describer.write(grad_key);
@@ -192,7 +203,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
   return {grad_query, grad_key, grad_value, grad_mask};
 }
 
-// It saves nothing but the inputs and the dropout's key, so the result may be changed in place.
+// It saves nothing but the inputs and the dropout's bits, so the result may be changed in place.
 struct Backward {
   static constexpr const char* kName = "fastreg::AttentionBackward";
   static constexpr size_t kOutputs = 1, kInputs = 4, kSaved = 5;
@@ -207,10 +218,10 @@ struct Backward {
     const Tensor& grad = call.grads[0];
     variable_list result(kInputs);
     if (!grad.defined()) return result;
-    const auto& [query, key, value, mask, dropout_key] = call.saved;
+    const auto& [query, key, value, mask, bits] = call.saved;
     std::tie(result[0], result[1], result[2], result[3]) =
         KernelOp<attention_op::backward>::call_backward(needs_reference(grad), grad, *query, *key,
-                                                        *value, mask, dropout_key, p, causal, scale,
+                                                        *value, mask, bits, p, causal, scale,
                                                         call.wanted);
     for (size_t i = 0; i < kInputs; ++i) {
       if (!call.wanted[i]) result[i].reset();
@@ -290,13 +301,14 @@ Tensor attention(const Tensor& given_query, const Tensor& given_key, const Tenso
   // tiled kernel.
   const bool like_query = p == 0 && query.dim() == 4 && !(has(mask) && mask->requires_grad()) &&
                           query.sym_stride(-1) == 1;
-  const Tensor out =
-      KernelOp<forward>::call(query, key, value, mask, dropout_key, p, causal, scale, like_query);
-  if (!needs_grad({query, key, value, mask})) return out;
+  const bool for_backward = needs_grad({query, key, value, mask});
+  const auto [out, bits] = KernelOp<forward>::call(query, key, value, mask, dropout_key, p, causal,
+                                                   scale, like_query, for_backward);
+  if (!for_backward) return out;
   BackwardNode<Backward>::attach({.p = p, .causal = causal, .scale = scale},
                                  {.outputs = {out},
                                   .inputs = {query, key, value, mask},
-                                  .saved = {query, key, value, mask, dropout_key}});
+                                  .saved = {query, key, value, mask, bits}});
   return out;
 }
 
@@ -309,18 +321,17 @@ TORCH_LIBRARY_FRAGMENT(fastreg, library) {
                     "bool enable_gqa=False, Generator? generator=None",
        .results = "Tensor"},
       {at::Tag::nondeterministic_seeded});
-  KernelOp<forward>::define(
-      library,
-      {.name = "_scaled_dot_product_attention_forward",
-       .arguments = "Tensor query, Tensor key, Tensor value, Tensor? mask, "
-                    "Tensor? dropout_key, float p, bool causal, float? scale, bool like_query",
-       .results = "Tensor"});
+  KernelOp<forward>::define(library,
+                            {.name = "_scaled_dot_product_attention_forward",
+                             .arguments = "Tensor query, Tensor key, Tensor value, Tensor? mask, "
+                                          "Tensor? dropout_key, float p, bool causal, float? "
+                                          "scale, bool like_query, bool for_backward",
+                             .results = "(Tensor, Tensor)"});
   KernelOp<backward>::define_backward(
-      library,
-      {.name = "_scaled_dot_product_attention_backward",
-       .arguments = "Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask, "
-                    "Tensor? dropout_key, float p, bool causal, float? scale, bool[4] wanted",
-       .results = "(Tensor, Tensor, Tensor, Tensor)"});
+      library, {.name = "_scaled_dot_product_attention_backward",
+                .arguments = "Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask, "
+                             "Tensor? bits, float p, bool causal, float? scale, bool[4] wanted",
+                .results = "(Tensor, Tensor, Tensor, Tensor)"});
 }
 
 }  // namespace attention_op

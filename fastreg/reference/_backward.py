@@ -110,7 +110,7 @@ def attention(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    dropout_key: Tensor | None,
+    bits: Tensor | None,
     p: float,
     causal: bool,
     scale: float | None,
@@ -124,21 +124,11 @@ def attention(
         query, key, value = (t.view_as(t) for t in (query, key, value))
         mask = mask if mask is None else mask.view_as(mask)
         weights = attention_weights(query, repeat_heads(key, heads), mask, causal, scale, shape)
-        if dropout_key is not None:
-            weights = weights * _dropout_factors(dropout_key, p, shape, weights.dtype)
+        if bits is not None:  # each row has whole bytes
+            padded = Mask(bits.flatten(), [*shape[:-1], 8 * bits.size(-1)], range(len(shape)), p)
+            weights = scale_kept(weights, padded.to_bool()[..., : shape[-1]], p)
         out = weights @ widen(repeat_heads(value, heads))
         pairs = zip((query, key, value, mask), wanted, strict=True)
         inputs = [t for t, want in pairs if t is not None and want]
         found = iter(torch.autograd.grad(out, inputs, widen(grad), create_graph=graph))
     return tuple(next(found) if want else grad.new_empty(0) for want in wanted)
-
-
-def _dropout_factors(key: Tensor, p: float, shape: list[int], dtype: torch.dtype) -> Tensor:
-    """Attention draws what the dropout kernel does for its weights, in rows of whole bytes."""
-    *rows, keys = shape
-    ones = torch.ones(*rows, keys + -keys % 8, dtype=dtype, device=key.device)
-    absent = dict.fromkeys(["bias", "residual", "path"])
-    factors: Tensor = torch.ops.fastreg._dropout_forward(
-        ones, key=key, **absent, for_backward=False, dim_order=list(range(len(shape))), p=p
-    )[0]
-    return factors[..., :keys]

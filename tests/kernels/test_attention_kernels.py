@@ -30,7 +30,7 @@ print((peak() - before) / 8192**2)
 
 
 def test_bfloat16_products_in_pairs(tmp_path):
-    """Most processors widen bfloat16 instead, so a stand-in takes the products of those that do not."""
+    """Many processors have no such products, so a stand-in computes them."""
     library = tmp_path / "paired.so"
     source = Path(__file__).with_name("paired_bfloat16.cpp")
     subprocess.run(

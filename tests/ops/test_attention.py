@@ -42,7 +42,7 @@ def factors(shape, p):
 
 
 def oracle(query, key, value, mask, p=0, **options):
-    """The result, and the dropped weights. torch shows its weights when the values are an identity."""
+    """The result, and the dropped weights, which torch shows when the values are an identity."""
     shape = stock(query, key, value, enable_gqa=options["enable_gqa"]).shape
     query = query.expand(*shape[:-1], -1)
     identity = torch.eye(key.size(-2), dtype=key.dtype).expand(*key.shape[:-1], -1)
@@ -375,8 +375,8 @@ def test_some_gradients_alone():
         assert all(torch.equal(inputs[k].grad, expected[k]) for k in wanted)
 
 
-def test_nothing_of_the_scores_size_is_kept(cpu_backend):
+def test_one_bit_a_score_is_saved(cpu_backend):
     if cpu_backend == "reference":
         pytest.skip("plain PyTorch saves what it likes")
     inputs = [leaf(t) for t in (*torch.randn(3, 2, 2, 100, 8), torch.randn(100))]
-    assert saved_bytes(lambda: attention(*inputs, dropout_p=0.1), ignore=inputs) == 16
+    assert saved_bytes(lambda: attention(*inputs, dropout_p=0.1), ignore=inputs) == 4 * 100 * 13

@@ -43,7 +43,6 @@ def samples(dtype=torch.float32):
     }
     scores = attention | {
         "mask": torch.randn(4, 6),
-        "dropout_key": draws["key"],
         "p": 0.3,
         "causal": False,
     }
@@ -51,8 +50,10 @@ def samples(dtype=torch.float32):
         "scaled_dot_product_attention": attention
         | {"attn_mask": scores["mask"], "dropout_p": 0.3, "is_causal": False, "enable_gqa": True}
         | generator,
-        "_scaled_dot_product_attention_forward": scores | {"like_query": True},
+        "_scaled_dot_product_attention_forward": scores
+        | {"dropout_key": draws["key"], "like_query": True, "for_backward": True},
         "_scaled_dot_product_attention_backward": scores
+        | {"bits": torch.randint(64, (2, 3, 4, 1), dtype=torch.uint8)}
         | {"grad": torch.randn(2, 3, 4, 5).to(dtype), "wanted": [True] * 4},
         "dropout": dropout | {"residual": other} | generator,
         "dropout_with_mask": {"x": x, "p": 0.3} | order | generator,
