@@ -46,6 +46,21 @@ def _batch_norm_error(op: _workloads.Op, activation: str | None) -> float:
     return _error(ours, op.with_backward(exact)())
 
 
+def _attention_error(op: _workloads.Op) -> float:
+    """Against the weights in float64, times the dropout that an identity of values shows."""
+    query, key, _ = op.inputs
+    with torch.random.fork_rng([]):
+        identity = torch.eye(key.size(-2))
+        kept = op.ours(query, key, identity) != 0
+
+    def exact(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        inputs = query.double(), key.double(), identity.double()
+        weights = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+        return (weights * kept / 0.9) @ value.double()
+
+    return _error(op.with_backward(op.ours)(), op.with_backward(exact)())
+
+
 def _cases(device: str) -> Iterator[tuple[str, float, Call, Sequence[Call]]]:
     """Each case's name, its error against float64 PyTorch, our call, and the stock calls."""
     batch = 16 if device == "cpu" else 256
@@ -69,6 +84,11 @@ def _cases(device: str) -> Iterator[tuple[str, float, Call, Sequence[Call]]]:
         error = _batch_norm_error(op, activation)
         stock = [op.with_backward(op.stock)]
         yield f"{name}, {batch}x128x28x28", error, op.with_backward(op.ours), stock
+
+    if device == "cpu":  # a GPU's attention is torch's own
+        op = _workloads.attention(torch.empty(4, 6, 256, 32), causal=True)
+        stock = [op.with_backward(op.stock)]
+        yield "causal attention, 4x6x256x32", _attention_error(op), op.with_backward(op.ours), stock
 
     weights = [
         torch.randn(shape, device=device) * 0.05 for shape in [(256, 784), (256,), (10, 256), (10,)]

@@ -4,7 +4,7 @@ A family is a function of a `Draw`. It makes its choices, and returns a function
 `Race`: listing cases allocates nothing.
 """
 
-from bench.sweep import augment, layers, training
+from bench.sweep import attention, augment, layers, training
 from bench.sweep.draw import Draw
 
 FAMILIES = {
@@ -12,6 +12,7 @@ FAMILIES = {
     layers.masks: 1,
     layers.drop_path: 1,
     layers.batch_norm: 8,
+    attention.attention: 3,
     training.sgd: 3,
     training.compiled: 1,
     training.early_stopping: 0.3,

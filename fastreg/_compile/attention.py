@@ -110,7 +110,6 @@ def _overwritten(call: Attention, effects: Effects) -> str | None:
     return None
 
 
-@cache
 def _multi_head_attention(traceable: bool) -> Callable[..., Any]:
     """torch's own function, which finds the fused op under the name of torch's attention."""
     scope = vars(functional) | {

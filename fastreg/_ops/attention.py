@@ -1,5 +1,7 @@
 """Attention with its dropout."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Generator, Tensor
 from torch.nn import functional
@@ -51,7 +53,7 @@ def scaled_dot_product_attention(
         return functional.scaled_dot_product_attention(
             query, key, value, attn_mask, p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    run = kernel or stand_in(scaled_dot_product_attention, query)
+    run: Callable[..., Tensor] = kernel or stand_in(scaled_dot_product_attention, query)
     return run(
         query,
         key,

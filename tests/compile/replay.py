@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastreg
 from fastreg._arguments import dense_order
 from fastreg._ops._spec import Op
+from fastreg._ops.attention import ATTENTION
 
 
 class Replay(TorchDispatchMode):
@@ -21,7 +22,8 @@ class Replay(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls = []  # the arguments of each fused op
+        self.calls = []  # the arguments of each fused op but attention
+        self.attentions = []
         self.draws = defaultdict(list)
 
     @contextlib.contextmanager
@@ -31,7 +33,9 @@ class Replay(TorchDispatchMode):
 
     def _spy(self, real):
         def spy(op, *arguments):
-            a = dict(zip(op.defaults(), arguments, strict=True))
+            a = op.defaults() | dict(zip(op.defaults(), arguments, strict=False))
+            if op is ATTENTION:
+                return real(op, *(a | {"generator": self._attend(a)}).values())
             self.calls.append(a | {"op": op.name})
             if type(a["x"]) is FakeTensor:  # DDP tries each of its pieces out
                 return real(op, *arguments)
@@ -47,6 +51,16 @@ class Replay(TorchDispatchMode):
             return y
 
         return spy
+
+    def _attend(self, a):
+        """Keeps the mask that attention is about to draw, and returns its generator."""
+        self.attentions.append(a)
+        seed, p, keys = 10**6 + len(self.attentions), a["dropout_p"], a["key"].size(-2)
+        source = torch.Generator().manual_seed(seed)
+        if p:
+            ones = torch.ones(*a["query"].shape[:-1], keys + -keys % 8)
+            self._keep(fastreg.dropout(ones, p, generator=source)[..., :keys] != 0, p)
+        return source.manual_seed(seed)
 
     def _keep(self, kept, p):
         self.draws[kept.shape, round(1 - p, 9)].append(kept)

@@ -182,7 +182,6 @@ TRAPS = {
     "m.bn(x) * x.new_empty(4, 3, 1, 1).bernoulli_(0.5)": "bn",
     "F.dropout(x, 0.0), F.dropout(r, training=False)": "",
     "F.dropout2d(x)": "",
-    "F.scaled_dot_product_attention(x, r, r, dropout_p=0.3)": "",
     # Something between two steps.
     "y = m.bn(x); x.mul_(2); y.relu()": "bn",
     "h = m.conv(x); y = m.bn(h); h[0] = 1; y + r": "bn",
@@ -385,7 +384,7 @@ def test_the_name_is_registered_without_an_import():
         ("y = F.dropout(x.float()); y += r; y", "add", "torch.float32"),
         ("F.dropout(x.to('meta'))", "dropout", "no kernels for torch.float64 on meta"),
         ("F.dropout2d(x)", "dropout2d", "no fused op"),
-        ("F.scaled_dot_product_attention(x, r, r)", "scaled_dot_product_attention", "its own"),
+        ("F.scaled_dot_product_attention(x, r, r)", "attention", "tiled kernel"),
     ],
 )
 def test_explain_gives_the_reason(source, steps, reason):

@@ -135,6 +135,46 @@ def test_channels_last_is_as_near_float64_as_stock(key, training):
         assert ours <= 2 * theirs + 1e-6
 
 
+def t5(_):
+    library = importlib.import_module("transformers")
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
+    return library.T5EncoderModel(library.T5Config(**sizes, vocab_size=99))
+
+
+def vit(_):
+    sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 4}
+    return importlib.import_module("timm").models.VisionTransformer(**sizes, attn_drop_rate=0.1)
+
+
+class Padded(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids):
+        mask = torch.arange(7) < torch.tensor([[7], [4], [6]])
+        return self.model(input_ids=ids, attention_mask=mask.long())
+
+
+@pytest.mark.parametrize(
+    "key",
+    [(transformers, "Bert"), (transformers, "GPT2"), (t5, ""), (vit, ""), (encoder, "")],
+    ids=lambda key: key[1] or key[0].__name__,
+)
+def test_transformers_draw_no_mask_through_stock(key):
+    model, x = build(key)
+    if key[0] in (transformers, t5):
+        model, x = Padded(model), torch.randint(99, (3, 7))
+    model, x = exactly(model, x)
+    found, replay = fused_step(model, x)
+    assert len(replay.attentions) == 2
+    # T5's norms compute in float32.
+    assert max(errors(found, stock_step(model, x, replay))) < (1e-5 if key[0] is t5 else 1e-9)
+    with torch.profiler.profile() as profile:
+        torch.compile(model, backend=fuser)(x)
+    assert not [event.name for event in profile.events() if "bernoulli" in event.name]
+
+
 def test_explain_on_resnet_50():
     found = fastreg.explain(*build((torchvision, "resnet50")))
     assert Counter(" ".join(site.steps) for site in found.fused) == {
