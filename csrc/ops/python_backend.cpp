@@ -1,5 +1,5 @@
 // The back-end contract, handed on to Python functions. That is how Triton kernels are launched.
-// An array arrives as pointer(address, dtype), or as None; see fastreg/_kernels/triton.
+// Each takes a record of fastreg/_kernels/triton, in which an array is a pointer() or None.
 #include "ops/python_backend.h"
 
 #include <torch/csrc/utils/pybind.h>
@@ -12,6 +12,7 @@ namespace fastreg::ops {
 namespace python_backend {
 
 namespace py = pybind11;
+using namespace pybind11::literals;
 
 py::handle launchers;  // a module, which is never released
 
@@ -25,59 +26,90 @@ py::object pointer(Array array) {
   return pointer(array.data, kNames[static_cast<int>(array.dtype)]);
 }
 
-template <class Arguments>
-py::object epilogue(const Arguments& a) {
-  const Threshold threshold(a.mask.p);
-  py::dict fields;
-  fields["activation"] = static_cast<int>(a.activation.kind);
-  fields["slope"] = a.activation.slope;
-  fields["mask"] = pointer(a.mask.bits, "uint8");
-  fields["drops"] = a.mask.p > 0;
-  fields["multiplies"] = a.mask.multiplies();
-  fields["threshold"] = py::make_tuple(threshold.high, threshold.low);
-  fields["scale"] = keep_scale(a.mask.p);
-  fields["key"] = pointer(a.mask.key, "int64");
-  fields["path"] = pointer(a.path.uniform, "float32");
-  fields["samples"] = py::make_tuple(a.path.samples.size, a.path.samples.stride);
-  fields["path_p"] = a.path.p;
-  fields["path_scale"] = a.path.scale;
-  return launchers.attr("Epilogue")(**fields);
+py::object axis(Axis a) { return launchers.attr("axis")(a.size, a.stride); }
+
+// One of the launchers' named tuples. Python matches a keyword by its address if it is interned,
+// and else by comparing strings.
+py::object record(const char* type, std::initializer_list<py::arg_v> fields) {
+  py::dict keywords;
+  for (const py::arg_v& field : fields) {
+    keywords[py::reinterpret_steal<py::str>(PyUnicode_InternFromString(field.name))] = field.value;
+  }
+  return launchers.attr(type)(**keywords);
 }
 
-template <class... Own>
-void call_batch_norm(const char* name, const BatchNorm& a, Own... own) {
-  launchers.attr(name)(
-      a.numel, a.channels.size, a.channels.stride, a.training, epilogue(a), pointer(a.x),
-      pointer(a.weight), pointer(a.bias), pointer(a.residual), pointer(a.statistics),
-      py::make_tuple(pointer(a.pool.own, "float64"), pointer(a.pool.all, "float64"), a.pool.ranks),
-      own...);
+// `drops` says whether the pass multiplies by the mask's bits.
+template <class Arguments>
+py::object epilogue(const Arguments& a, bool drops) {
+  const Threshold threshold(a.mask.p);
+  return record(
+      "Epilogue",
+      {"ACTIVATION"_a = static_cast<int>(a.activation.kind), "slope"_a = a.activation.slope,
+       "mask"_a = pointer(a.mask.bits, "uint8"), "DROPS"_a = drops,
+       "key"_a = pointer(a.mask.key, "int64"), "high"_a = threshold.high, "low"_a = threshold.low,
+       "scale"_a = keep_scale(a.mask.p), "path"_a = pointer(a.path.uniform, "float32"),
+       "samples"_a = axis(a.path.samples), "path_p"_a = a.path.p, "path_scale"_a = a.path.scale});
 }
 
 void dropout_forward(const DropoutForward& a, Context&) {
   const py::gil_scoped_acquire gil;
-  launchers.attr("dropout_forward")(a.numel, a.bias_axis.size, a.bias_axis.stride, epilogue(a),
-                                    pointer(a.x), pointer(a.bias), pointer(a.residual),
-                                    pointer(a.y));
+  launchers.attr("dropout_forward")(
+      record("DropoutForward",
+             {"numel"_a = a.numel, "x"_a = pointer(a.x), "bias"_a = pointer(a.bias),
+              "bias_axis"_a = axis(a.bias_axis), "epilogue"_a = epilogue(a, a.mask.p > 0),
+              "residual"_a = pointer(a.residual), "y"_a = pointer(a.y)}));
 }
 
 void dropout_backward(const DropoutBackward& a, Context&) {
   const py::gil_scoped_acquire gil;
-  launchers.attr("dropout_backward")(a.numel, a.bias_axis.size, a.bias_axis.stride, epilogue(a),
-                                     pointer(a.x), pointer(a.bias), pointer(a.grad_y),
-                                     pointer(a.grad_x), pointer(a.grad_bias));
+  const py::object call =
+      record("DropoutBackward",
+             {"numel"_a = a.numel, "x"_a = pointer(a.x), "bias"_a = pointer(a.bias),
+              "bias_axis"_a = axis(a.bias_axis), "epilogue"_a = epilogue(a, a.mask.multiplies()),
+              "grad_y"_a = pointer(a.grad_y), "grad_x"_a = pointer(a.grad_x)});
+  launchers.attr("dropout_backward")(call, pointer(a.grad_bias));
+}
+
+py::object batch(const BatchNorm& a, bool drops) {
+  return record("Batch",
+                {"numel"_a = a.numel, "channels"_a = axis(a.channels), "x"_a = pointer(a.x),
+                 "residual"_a = pointer(a.residual), "epilogue"_a = epilogue(a, drops)});
+}
+
+py::object norm(const BatchNorm& a) {
+  return record("Norm", {"weight"_a = pointer(a.weight), "bias"_a = pointer(a.bias),
+                         "saved"_a = pointer(a.statistics)});
+}
+
+py::object ranks(const BatchNorm& a) {
+  return record("Ranks", {"own"_a = pointer(a.pool.own, "float64"),
+                          "all"_a = pointer(a.pool.all, "float64"), "size"_a = a.pool.ranks});
 }
 
 void batch_norm_forward(const BatchNormForward& a, Context&) {
   const py::gil_scoped_acquire gil;
-  call_batch_norm("batch_norm_forward", a, pointer(a.running_mean), pointer(a.running_var),
-                  pointer(a.batches, "int64"), a.cumulative, a.momentum, a.eps, pointer(a.y),
-                  pointer(a.affine));
+  const py::object batches = pointer(a.batches, "int64");
+  const py::object statistics =
+      record("Statistics", {"running_mean"_a = pointer(a.running_mean),
+                            "running_var"_a = pointer(a.running_var), "momentum"_a = a.momentum,
+                            "averaged_batches"_a = a.cumulative ? batches : py::object(py::none()),
+                            "eps"_a = a.eps, "affine"_a = pointer(a.affine)});
+  launchers.attr("batch_norm_forward")(
+      record("BatchNormForward",
+             {"batch"_a = batch(a, a.mask.p > 0), "norm"_a = norm(a), "ranks"_a = ranks(a),
+              "training"_a = a.training, "statistics"_a = statistics, "batches"_a = batches,
+              "y"_a = pointer(a.y)}));
 }
 
 void batch_norm_backward(const BatchNormBackward& a, Context&) {
   const py::gil_scoped_acquire gil;
-  call_batch_norm("batch_norm_backward", a, pointer(a.grad_y), pointer(a.grad_x),
-                  pointer(a.grad_residual), pointer(a.grad_weight), pointer(a.grad_bias));
+  const py::object grad = record("Gradients", {"y"_a = pointer(a.grad_y), "x"_a = pointer(a.grad_x),
+                                               "residual"_a = pointer(a.grad_residual)});
+  launchers.attr("batch_norm_backward")(
+      record("BatchNormBackward",
+             {"batch"_a = batch(a, a.mask.multiplies()), "norm"_a = norm(a), "ranks"_a = ranks(a),
+              "training"_a = a.training, "grad"_a = grad, "grad_weight"_a = pointer(a.grad_weight),
+              "grad_bias"_a = pointer(a.grad_bias)}));
 }
 
 // One row of 64-bit words for each tensor: the columns of fastreg/_kernels/triton/sgd.py.
@@ -116,11 +148,18 @@ void sgd_step(const SgdStep& a, Context&) {
 
 void augment(const Augment& a, Context&) {
   const py::gil_scoped_acquire gil;
+  const py::object images = a.bytes ? pointer(a.images.data, "uint8") : pointer(a.images);
+  const bool has_colour = a.channels == 1 || a.channels == 3;
+  const py::object source = record(
+      "Source", {"images"_a = images, "draws"_a = pointer(a.draws, "float32"),
+                 "channels"_a = a.channels, "source_height"_a = a.source_height,
+                 "source_width"_a = a.source_width, "height"_a = a.height, "width"_a = a.width,
+                 "CHANNELS"_a = has_colour ? a.channels : 0, "INTERLEAVED"_a = a.interleaved});
   launchers.attr("apply_augment")(
-      a.count, a.channels, py::make_tuple(a.source_height, a.source_width, a.height, a.width),
-      a.interleaved, a.bytes ? pointer(a.images.data, "uint8") : pointer(a.images),
-      pointer(a.draws, "float32"), pointer(a.noise_key, "int64"), pointer(a.mean, "float32"),
-      pointer(a.std, "float32"), pointer(a.out));
+      record("Augment",
+             {"source"_a = source, "batch_size"_a = a.count,
+              "noise_key"_a = pointer(a.noise_key, "int64"), "mean"_a = pointer(a.mean, "float32"),
+              "std"_a = pointer(a.std, "float32"), "out"_a = pointer(a.out)}));
 }
 
 constexpr Backend kBackend{dropout_forward,     dropout_backward, batch_norm_forward,

@@ -6,10 +6,38 @@ csrc/ops/python_backend.cpp calls these, with everything checked, dense and allo
 import torch
 
 from fastreg._kernels.triton import augment, batch_norm, dropout, sgd
+from fastreg._kernels.triton.augment import Augment, Source
+from fastreg._kernels.triton.batch_norm import (
+    Batch,
+    BatchNormBackward,
+    BatchNormForward,
+    Gradients,
+    Norm,
+    Ranks,
+    Statistics,
+)
+from fastreg._kernels.triton.channels import axis
+from fastreg._kernels.triton.dropout import DropoutBackward, DropoutForward
 from fastreg._kernels.triton.epilogue import Epilogue
 from fastreg._kernels.triton.launch import pointer
 
-__all__ = ["Epilogue", "pointer"]
+# What the launchers' arguments are made with.
+__all__ = [
+    "Augment",
+    "Batch",
+    "BatchNormBackward",
+    "BatchNormForward",
+    "DropoutBackward",
+    "DropoutForward",
+    "Epilogue",
+    "Gradients",
+    "Norm",
+    "Ranks",
+    "Source",
+    "Statistics",
+    "axis",
+    "pointer",
+]
 
 # A backward pass inside a compiled function must not have its launchers traced.
 dropout_forward = torch._disable_dynamo(dropout.forward)

@@ -5,49 +5,108 @@ source, and its partner's too if the image is mixed, so nothing is stored in bet
 draw does nothing is skipped at run time. The formulas are those of csrc/common/augment.h.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
-from fastreg._kernels.triton.launch import DEVICE, Array, block, kernel, store, widen
+from fastreg._kernels.triton.epilogue import philox
+from fastreg._kernels.triton.launch import DEVICE, Array, block, ceil_div, kernel, store, widen
 from fastreg.reference._augment_params import COLUMN, NEUTRAL
 
-(
-    TOP, LEFT, FLIP, ANGLE, TRANSLATE, SCALE, BRIGHTNESS, CONTRAST, SATURATION, HUE, NOISE,
-    ERASE, CUTOUT, CUTMIX, MIXUP,
-) = map(tl.constexpr, COLUMN.values())  # fmt: skip
+# Where each field starts in a row of the table of draws.
+TOP = tl.constexpr(COLUMN["top"])
+LEFT = tl.constexpr(COLUMN["left"])
+FLIP = tl.constexpr(COLUMN["flip"])
+ANGLE = tl.constexpr(COLUMN["angle"])
+TRANSLATE = tl.constexpr(COLUMN["translate"])
+SCALE = tl.constexpr(COLUMN["scale"])
+BRIGHTNESS = tl.constexpr(COLUMN["brightness"])
+CONTRAST = tl.constexpr(COLUMN["contrast"])
+SATURATION = tl.constexpr(COLUMN["saturation"])
+HUE = tl.constexpr(COLUMN["hue"])
+NOISE = tl.constexpr(COLUMN["noise"])
+ERASE = tl.constexpr(COLUMN["erase"])
+CUTOUT = tl.constexpr(COLUMN["cutout"])
+CUTMIX = tl.constexpr(COLUMN["cutmix"])
+MIXUP = tl.constexpr(COLUMN["mixup"])
 WIDTH = tl.constexpr(len(NEUTRAL))
 PARTS = tl.constexpr(16)  # programs that share an image's mean
 
 
+class Source(NamedTuple):
+    """What the steps before contrast read."""
+
+    images: Array
+    draws: Array
+    channels: int
+    source_height: int
+    source_width: int
+    height: int
+    width: int
+    CHANNELS: tl.constexpr  # 1 or 3, or 0 for any other number
+    INTERLEAVED: tl.constexpr
+
+
+class Augment(NamedTuple):
+    source: Source
+    batch_size: int
+    noise_key: Array
+    mean: Array
+    std: Array
+    out: Array
+
+
+class Planes(NamedTuple):
+    """Four channels of one image."""
+
+    image: tl.tensor
+    first: tl.tensor  # channel
+
+
+@triton.jit
+def _size(source: Source) -> tl.tuple:
+    """The output's height and width, in 32 bits, which divide sooner."""
+    return source.height.to(tl.int32), source.width.to(tl.int32)
+
+
+@triton.jit
+def _channels(source: Source) -> tl.tensor:
+    """A constant where it is known, so that the code for the absent ones goes."""
+    return source.channels if source.CHANNELS == 0 else tl.full((), source.CHANNELS, tl.int32)
+
+
 @triton.jit
 def _offsets(
-    image: tl.tensor, c: tl.tensor, pixel: tl.tensor, channels: tl.tensor, pixels: tl.tensor,
-    INTERLEAVED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    return (
-        (image * pixels + pixel) * 3 + c if INTERLEAVED else (image * channels + c) * pixels + pixel
-    )
+    source: Source, image: tl.tensor, c: tl.tensor, pixel: tl.tensor, pixels: tl.tensor
+) -> tl.tensor:
+    """In a batch with the source's channels and layout, and `pixels` in each plane."""
+    if source.INTERLEAVED:
+        i = (image * pixels + pixel) * 3 + c
+    else:
+        i = (image * _channels(source) + c) * pixels + pixel
+    return i
 
 
 @triton.jit
-def _tap(
-    source: tl.tuple, draw: tl.tensor, image: tl.tensor, first: tl.tensor,
-    y: tl.tensor, x: tl.tensor,
-    INTERLEAVED: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Four channels of the cropped and flipped image at whole coordinates. Outside it is zero."""
-    images, channels, source_height, source_width, height, width = source
+def _tap(source: Source, planes: Planes, y: tl.tensor, x: tl.tensor) -> tl.tuple:
+    """The cropped and flipped image at whole coordinates. Outside it is zero."""
+    draw = source.draws + planes.image * WIDTH
+    height, width = _size(source)
     valid = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     y += tl.floor(tl.load(draw + TOP))
     x = tl.floor(tl.load(draw + LEFT)) + tl.where(tl.load(draw + FLIP) != 0, width - 1 - x, x)
-    valid &= (y >= 0) & (y < source_height) & (x >= 0) & (x < source_width)
-    pixel = tl.where(valid, y, 0).to(tl.int64) * source_width + tl.where(valid, x, 0).to(tl.int64)
+    valid &= (y >= 0) & (y < source.source_height) & (x >= 0) & (x < source.source_width)
+    row = tl.where(valid, y, 0).to(tl.int64)
+    pixel = row * source.source_width + tl.where(valid, x, 0).to(tl.int64)
+    pixels = source.source_height.to(tl.int64) * source.source_width
     found = ()
     for k in tl.static_range(4):
-        i = _offsets(image, first + k, pixel, channels, source_height * source_width, INTERLEAVED)
-        value = widen(tl.load(images + i, valid & (first + k < channels), 0), tl.float32)
-        found += (value * (1 / 255) if images.dtype.element_ty == tl.uint8 else value,)
+        c = planes.first + k
+        i = _offsets(source, planes.image, c, pixel, pixels)
+        value = widen(tl.load(source.images + i, valid & (c < _channels(source)), 0), tl.float32)
+        found += (value * (1 / 255) if source.images.dtype.element_ty == tl.uint8 else value,)
     return found
 
 
@@ -62,6 +121,13 @@ def _towards(a: tl.tuple, b: tl.tuple, t: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _along_row(
+    source: Source, planes: Planes, y: tl.tensor, x: tl.tensor, t: tl.tensor
+) -> tl.tuple:
+    return _towards(_tap(source, planes, y, x), _tap(source, planes, y, x + 1), t)
+
+
+@triton.jit
 def _unit(x: tl.tensor) -> tl.tensor:
     return tl.where(x < 0, 0, tl.where(x > 1, 1, x))
 
@@ -71,40 +137,39 @@ def _blend(p: tl.tuple, other: tl.tensor, factor: tl.tensor) -> tl.tuple:
     if factor != 1:
         rest = other * (1 - factor)
         p = (
-            _unit(p[0] * factor + rest), _unit(p[1] * factor + rest),
-            _unit(p[2] * factor + rest), _unit(p[3] * factor + rest),
-        )  # fmt: skip
+            _unit(p[0] * factor + rest),
+            _unit(p[1] * factor + rest),
+            _unit(p[2] * factor + rest),
+            _unit(p[3] * factor + rest),
+        )
     return p
 
 
 @triton.jit
-def _brightened(
-    source: tl.tuple, draw: tl.tensor, image: tl.tensor, first: tl.tensor,
-    y: tl.tensor, x: tl.tensor,
-    INTERLEAVED: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+def _brightened(source: Source, planes: Planes, y: tl.tensor, x: tl.tensor) -> tl.tuple:
     """Every step that comes before contrast."""
-    angle, scale = tl.load(draw + ANGLE) * 0.017453292519943295, tl.load(draw + SCALE)
-    shift_x, shift_y = tl.load(draw + TRANSLATE), tl.load(draw + TRANSLATE + 1)
+    draw = source.draws + planes.image * WIDTH
+    angle = tl.load(draw + ANGLE) * 0.017453292519943295
+    scale = tl.load(draw + SCALE)
+    shift_x = tl.load(draw + TRANSLATE)
+    shift_y = tl.load(draw + TRANSLATE + 1)
     if (angle != 0) | (scale != 1) | (shift_x != 0) | (shift_y != 0):
-        centre_y, centre_x = (source[4] - 1) * 0.5, (source[5] - 1) * 0.5
-        cos, sin = tl.cos(angle) / scale, tl.sin(angle) / scale
-        dx, dy = x - centre_x - shift_x, y - centre_y - shift_y
-        u, v = cos * dx + sin * dy + centre_x, cos * dy - sin * dx + centre_y
-        column, row = tl.floor(u), tl.floor(v)
-        upper = _towards(
-            _tap(source, draw, image, first, row, column, INTERLEAVED),
-            _tap(source, draw, image, first, row, column + 1, INTERLEAVED),
-            u - column,
-        )
-        lower = _towards(
-            _tap(source, draw, image, first, row + 1, column, INTERLEAVED),
-            _tap(source, draw, image, first, row + 1, column + 1, INTERLEAVED),
-            u - column,
-        )
+        height, width = _size(source)
+        centre_y = (height - 1) * 0.5
+        centre_x = (width - 1) * 0.5
+        cos = tl.cos(angle) / scale
+        sin = tl.sin(angle) / scale
+        dx = x - centre_x - shift_x
+        dy = y - centre_y - shift_y
+        u = cos * dx + sin * dy + centre_x
+        v = cos * dy - sin * dx + centre_y
+        column = tl.floor(u)
+        row = tl.floor(v)
+        upper = _along_row(source, planes, row, column, u - column)
+        lower = _along_row(source, planes, row + 1, column, u - column)
         p = _towards(upper, lower, v - row)
     else:
-        p = _tap(source, draw, image, first, y, x, INTERLEAVED)
+        p = _tap(source, planes, y, x)
     return _blend(p, 0.0, tl.load(draw + BRIGHTNESS))
 
 
@@ -130,14 +195,7 @@ def _rotate_hue(p: tl.tuple, turn: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _add_noise(
-    p: tl.tuple, sigma: tl.tensor, key: tl.tensor, group: tl.tensor, index: tl.tensor
-) -> tl.tuple:
-    counter = tl.load(key + 1) + group + tl.zeros_like(index)
-    words = tl.philox(
-        tl.load(key), counter.to(tl.uint32), (counter >> 32).to(tl.uint32),
-        index.to(tl.uint32), (index >> 32).to(tl.uint32),
-    )  # fmt: skip
+def _add_noise(p: tl.tuple, sigma: tl.tensor, words: tl.tuple) -> tl.tuple:
     found = ()
     for c in tl.static_range(0, 4, 2):
         radius = sigma * tl.sqrt(-2 * tl.log(((words[c] >> 9).to(tl.float32) + 0.5) * 2**-23))
@@ -157,101 +215,83 @@ def _inside(box: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _normalized(
-    source: tl.tuple, tables: tl.tuple, image: tl.tensor, first: tl.tensor, pixel: tl.tensor,
-    CHANNELS: tl.constexpr, INTERLEAVED: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+def _normalized(call: Augment, grey_sums: Array, planes: Planes, pixel: tl.tensor) -> tl.tuple:
     """Every step but the mixing."""
-    _, channels, _, _, height, width = source
-    table, key, mean, std, sums = tables
-    draw, y, x = (
-        table + image * WIDTH,
-        (pixel // width).to(tl.float32),
-        (pixel % width).to(tl.float32),
-    )
-    p = _brightened(source, draw, image, first, y, x, INTERLEAVED)
-    if CHANNELS is not None:
-        grey = tl.sum(tl.load(sums + image * PARTS + tl.arange(0, PARTS))) / (height * width)
-        p = _blend(p, grey, tl.load(draw + CONTRAST))
-    if CHANNELS == 3:
+    height, width = _size(call.source)
+    draw = call.source.draws + planes.image * WIDTH
+    y = (pixel // width).to(tl.float32)
+    x = (pixel % width).to(tl.float32)
+    p = _brightened(call.source, planes, y, x)
+    if call.source.CHANNELS != 0:
+        parts = tl.load(grey_sums + planes.image * PARTS + tl.arange(0, PARTS))
+        p = _blend(p, tl.sum(parts) / (height * width), tl.load(draw + CONTRAST))
+    if call.source.CHANNELS == 3:
         p = _blend(p, _grey(p, 3), tl.load(draw + SATURATION))
         if tl.load(draw + HUE) != 0:
             p = _rotate_hue(p, tl.load(draw + HUE))
     if tl.load(draw + NOISE) != 0:
-        p = _add_noise(p, tl.load(draw + NOISE), key, first // 4, image * height * width + pixel)
+        words = philox(call.noise_key, planes.first // 4, planes.image * height * width + pixel)
+        p = _add_noise(p, tl.load(draw + NOISE), words)
     erased = _inside(draw + ERASE, y, x) | _inside(draw + CUTOUT, y, x)
     found = ()
     for k in tl.static_range(4):
-        c = tl.minimum(first + k, channels - 1)
-        found += (tl.where(erased, 0, (p[k] - tl.load(mean + c)) * (1 / tl.load(std + c))),)
+        c = tl.minimum(planes.first + k, _channels(call.source) - 1)
+        normal = (p[k] - tl.load(call.mean + c)) * (1 / tl.load(call.std + c))
+        found += (tl.where(erased, 0, normal),)
     return found
 
 
 @kernel
-def _grey_sums_kernel(
-    images: tl.tensor, table: tl.tensor, sums: tl.tensor,
-    source_height: tl.int64, source_width: tl.int64, height: tl.int64, width: tl.int64,
-    CHANNELS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    image, part = tl.program_id(0).to(tl.int64) // PARTS, tl.program_id(0) % PARTS
-    rows, columns = height.to(tl.int32), width.to(tl.int32)
-    source = images, CHANNELS, source_height.to(tl.int64), source_width, rows, columns
-    draw, lanes = table + image * WIDTH, tl.zeros((BLOCK,), tl.float32)
-    start = tl.where(tl.load(draw + CONTRAST) != 1, part * BLOCK, rows * columns)
-    while start < rows * columns:
+def _grey_sums_kernel(source: Source, grey_sums: Array, BLOCK: tl.constexpr) -> None:
+    image = tl.program_id(0).to(tl.int64) // PARTS
+    part = tl.program_id(0) % PARTS
+    height, width = _size(source)
+    has_contrast = tl.load(source.draws + image * WIDTH + CONTRAST) != 1
+    start = tl.where(has_contrast, part * BLOCK, height * width)
+    lanes = tl.zeros((BLOCK,), tl.float32)
+    while start < height * width:
         pixel = start + tl.arange(0, BLOCK)
-        y, x = (pixel // columns).to(tl.float32), (pixel % columns).to(tl.float32)
-        grey = _grey(_brightened(source, draw, image, 0, y, x, INTERLEAVED), CHANNELS)
-        lanes += tl.where(pixel < rows * columns, grey, 0)
+        y = (pixel // width).to(tl.float32)
+        x = (pixel % width).to(tl.float32)
+        grey = _grey(_brightened(source, Planes(image, 0), y, x), source.CHANNELS)
+        lanes += tl.where(pixel < height * width, grey, 0)
         start += PARTS * BLOCK
-    tl.store(sums + tl.program_id(0), tl.sum(lanes))
+    tl.store(grey_sums + tl.program_id(0), tl.sum(lanes))
 
 
 @kernel
-def _augment_kernel(
-    images: tl.tensor, table: tl.tensor, key: tl.tensor, mean: tl.tensor, std: tl.tensor,
-    sums: tl.tensor, out: tl.tensor, count: tl.int64, channels: tl.int64,
-    source_height: tl.int64, source_width: tl.int64, height: tl.int64, width: tl.int64,
-    CHANNELS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """CHANNELS is 1 or 3, or None for any other number."""
-    rows, columns = height.to(tl.int32), width.to(tl.int32)
-    blocks = tl.cdiv(rows * columns, BLOCK)
+def _augment_kernel(call: Augment, grey_sums: Array, BLOCK: tl.constexpr) -> None:
+    height, width = _size(call.source)
+    blocks = tl.cdiv(height * width, BLOCK)
     image = (tl.program_id(0) // blocks).to(tl.int64)
     pixel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    first = 4 * tl.program_id(1) if CHANNELS is None else 0
-    planes = channels if CHANNELS is None else CHANNELS
-    source = images, planes, source_height.to(tl.int64), source_width, rows, columns
-    tables = table, key, mean, std, sums
+    first = 4 * tl.program_id(1) if call.source.CHANNELS == 0 else 0
 
-    p = _normalized(source, tables, image, first, pixel, CHANNELS, INTERLEAVED)
-    share = tl.load(table + image * WIDTH + MIXUP)
-    cut = _inside(table + image * WIDTH + CUTMIX, pixel // columns, pixel % columns)
+    p = _normalized(call, grey_sums, Planes(image, first), pixel)
+    draw = call.source.draws + image * WIDTH
+    share = tl.load(draw + MIXUP)
+    cut = _inside(draw + CUTMIX, pixel // width, pixel % width)
     if (share != 1) | (tl.max(cut.to(tl.int32)) > 0):
-        other = _normalized(
-            source, tables, (image + count - 1) % count, first, pixel, CHANNELS, INTERLEAVED
-        )
+        partner = (image + call.batch_size - 1) % call.batch_size
+        other = _normalized(call, grey_sums, Planes(partner, first), pixel)
         mixed = _towards(other, p, share)
         found = ()
         for k in tl.static_range(4):
             found += (tl.where(cut, other[k], tl.where(share != 1, mixed[k], p[k])),)
         p = found
-    for k in tl.static_range(4 if CHANNELS is None else CHANNELS):
-        i = _offsets(image, first + k, pixel, planes, rows * columns, INTERLEAVED)
-        store(out, i, (pixel < rows * columns) & (first + k < planes), p[k])
+    for k in tl.static_range(4 if call.source.CHANNELS == 0 else call.source.CHANNELS):
+        i = _offsets(call.source, image, first + k, pixel, height * width)
+        store(call.out, i, (pixel < height * width) & (first + k < _channels(call.source)), p[k])
 
 
-def apply(
-    count: int, channels: int, sizes: tuple[int, int, int, int], interleaved: bool,
-    images: Array, table: Array, key: Array, mean: Array, std: Array, out: Array,
-) -> None:  # fmt: skip
-    """`sizes` is the source's height and width, then the output's."""
-    pixels, sums = sizes[2] * sizes[3], None
-    known, size = channels if channels in (1, 3) else None, block(512, pixels)
-    if known:
-        sums = torch.empty(count * PARTS.value, dtype=torch.float32, device=DEVICE)
-        _grey_sums_kernel[(len(sums),)](images, table, sums, *sizes, known, interleaved, size)
-    grid = count * triton.cdiv(pixels, size), triton.cdiv(channels, 4)
-    _augment_kernel[grid](
-        images, table, key, mean, std, sums, out, count, channels, *sizes, known, interleaved, size
-    )
+def apply(call: Augment) -> None:
+    source = call.source
+    pixels = source.height * source.width
+    size = block(512, pixels)
+    grey_sums = None
+    if source.CHANNELS:
+        programs = call.batch_size * PARTS.value
+        grey_sums = torch.empty(programs, dtype=torch.float32, device=DEVICE)
+        _grey_sums_kernel[(programs,)](source, grey_sums, BLOCK=size)
+    grid = call.batch_size * ceil_div(pixels, size), ceil_div(source.channels, 4)
+    _augment_kernel[grid](call, grey_sums, BLOCK=size)

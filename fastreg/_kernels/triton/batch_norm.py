@@ -7,99 +7,192 @@ apply it. With d = x - mean, as in csrc/common/batch_norm.h:
     dx = g * gain + d * tilt + offset
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from fastreg._kernels.triton import channels
-from fastreg._kernels.triton.channels import (
-    along,
-    own_channels,
-    own_packs,
-    own_tile,
-    put_sum,
-    total,
-)
+from fastreg._kernels.triton.channels import Axis, Channels, Elements, Matrix, Tiling, Totals
 from fastreg._kernels.triton.epilogue import (
     NONE,
     Epilogue,
     activate_and_drop,
-    path_factor,
+    path_of_elements,
+    path_of_packs,
     through_activation,
     through_mask,
 )
 from fastreg._kernels.triton.launch import DEVICE, Array, arithmetic, kernel, load, store
 
-Pool = tuple[Array, Array, int]  # the fields of its namesake in csrc/common/backend.h
+# The rows of the table. A forward pass has the first three.
+MEAN, GAIN, SHIFT, TILT, OFFSET = map(tl.constexpr, range(5))
+
+
+class Batch(NamedTuple):
+    numel: int
+    channels: Axis
+    x: Array
+    residual: Array
+    epilogue: Epilogue
+
+
+class Norm(NamedTuple):
+    weight: Array
+    bias: Array
+    saved: Array  # rows of the mean, what rounding took from it, and 1 / std
+
+
+class Ranks(NamedTuple):
+    """For a batch that is spread over ranks: see csrc/common/backend.h."""
+
+    own: Array
+    all: Array
+    size: int
+
+
+class Statistics(NamedTuple):
+    """What only the kernel that finds the statistics needs."""
+
+    running_mean: Array
+    running_var: Array
+    momentum: float
+    averaged_batches: Array  # for a cumulative average, whose momentum is 1 over this count
+    eps: float
+    affine: Array  # gets the weight and the bias
+
+
+class BatchNormForward(NamedTuple):
+    batch: Batch
+    norm: Norm
+    ranks: Ranks
+    training: bool
+    statistics: Statistics
+    batches: Array
+    y: Array
+
+
+class Gradients(NamedTuple):
+    y: Array
+    x: Array
+    residual: Array
+
+
+class BatchNormBackward(NamedTuple):
+    batch: Batch
+    norm: Norm
+    ranks: Ranks
+    training: bool
+    grad: Gradients
+    grad_weight: Array
+    grad_bias: Array
+
+
+class Summed(NamedTuple):
+    """The sums over the batch: this rank's partial ones, or what the ranks have exchanged."""
+
+    matrix: Matrix
+    totals: Totals
+    ranks: Ranks
+
+
+class Coefficients(NamedTuple):
+    """path * ((x - mean) * gain + shift), for the elements that a kernel has in hand."""
+
+    mean: tl.tensor
+    gain: tl.tensor
+    shift: tl.tensor
+    path: tl.tensor
 
 
 @triton.jit
-def _pivot(
-    x: tl.tensor, c: tl.tensor, valid: tl.tensor, rows: tl.int64, row: tl.int64, inner: tl.int64,
-    A: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+def _get(rows: Array, at: Channels) -> tl.tuple:
+    """These channels' values in three rows."""
+    first = tl.load(rows + at.c, at.valid)
+    second = tl.load(rows + at.c + at.size, at.valid)
+    third = tl.load(rows + at.c + 2 * at.size, at.valid)
+    return first, second, third
+
+
+@triton.jit
+def _put(rows: Array, at: Channels, values: tl.tuple) -> None:
+    for k in tl.static_range(len(values)):
+        store(rows + k * at.size, at.c, at.valid, values[k])
+
+
+@triton.jit
+def _pivot(x: Array, matrix: Matrix, c: tl.tensor, valid: tl.tensor, A: tl.constexpr) -> tl.tensor:
     """The median of three samples of each channel. Sums around it lose nothing to a large mean."""
-    rows, start = rows.to(tl.int64), c * inner
-    a = load(x, start + rows // 6 * row + inner * 3 // 11, valid, A)
-    b = load(x, start + rows // 2 * row + inner * 5 // 11, valid, A)
-    last = load(x, start + rows * 5 // 6 * row + inner * 7 // 11, valid, A)
+    rows = matrix.rows.to(tl.int64)
+    start = c * matrix.inner
+    a = load(x, start + rows // 6 * matrix.row + matrix.inner * 3 // 11, valid, A)
+    b = load(x, start + rows // 2 * matrix.row + matrix.inner * 5 // 11, valid, A)
+    last = load(x, start + rows * 5 // 6 * matrix.row + matrix.inner * 7 // 11, valid, A)
     return tl.minimum(tl.maximum(last, tl.minimum(a, b)), tl.maximum(a, b))
 
 
 @kernel
-def _moments_kernel(
-    x: tl.tensor, batches: tl.tensor, sums: tl.tensor, inner: tl.int64,
-    rows: tl.int64, row: tl.int64, segment: tl.int64, steps: tl.int64, parts: tl.int64,
-    A: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PLANAR: tl.constexpr, ALIGNED: tl.constexpr,
-) -> None:  # fmt: skip
+def _moments_kernel(x: Array, batches: Array, tiling: Tiling, sums: Array, A: tl.constexpr) -> None:
     """Sums of x - pivot and of its square. Welford's update allows for a poor pivot."""
     if batches is not None:
         tl.store(batches, tl.load(batches) + 1, tl.program_id(0) == 0)
-    top, end, column, exists, pitch, slot = own_tile(
-        rows, row, segment, steps, parts, ROWS, COLUMNS, PLANAR, ALIGNED
-    )
-    pivot = _pivot(x, column // inner, exists, rows, row, inner, A)
-    count = tl.zeros((ROWS, 1), A)
-    mean, spread = tl.zeros((ROWS, COLUMNS), A), tl.zeros((ROWS, COLUMNS), A)
-    while top < end:
-        r = top + tl.arange(0, ROWS)[:, None]
-        valid = (r < end) & exists
-        d = tl.where(valid, load(x, r * pitch + column, valid, A) - pivot, mean)
-        count += (r < end).to(A)
+    strip = channels.own_strip(tiling)
+    pivot = _pivot(x, tiling.matrix, strip.column // tiling.matrix.inner, strip.exists, A)
+    count = tl.zeros((tiling.ROWS, 1), A)
+    mean = tl.zeros((tiling.ROWS, tiling.COLUMNS), A)
+    spread = tl.zeros_like(mean)
+    top = strip.top
+    while top < strip.end:
+        at = channels.tile_at(top, strip, tiling.ROWS)
+        d = tl.where(at.valid, load(x, at.i, at.valid, A) - pivot, mean)
+        count += (top + tl.arange(0, tiling.ROWS)[:, None] < strip.end).to(A)
         change = d - mean
         mean += change * (1 / tl.maximum(count, 1))
         spread += change * (d - mean)
-        top += ROWS
+        top += tiling.ROWS
     first = count.to(tl.float64) * mean.to(tl.float64)
-    put_sum(sums, 2 * slot, exists, first, PLANAR)
-    put_sum(sums, 2 * slot + 1, exists, spread + first * mean, PLANAR)
+    channels.put_sum(sums, 2 * strip.slot, strip.exists, first, tiling.PLANAR)
+    channels.put_sum(sums, 2 * strip.slot + 1, strip.exists, spread + first * mean, tiling.PLANAR)
 
 
 @triton.jit
-def _coefficients(
-    statistics: tl.tuple, weight: tl.tensor, bias: tl.tensor, c: tl.tensor, valid: tl.tensor
-) -> tl.tuple:
-    """The gain and the shift."""
-    _, mean_low, gain = statistics
-    if weight is not None:
-        gain *= load(weight, c, valid, gain.dtype)
-    shift = tl.zeros_like(gain) if bias is None else load(bias, c, valid, gain.dtype)
-    return gain, tl.fma(-mean_low, gain, shift)
+def _gain_and_shift(norm: Norm, at: Channels, mean_low: tl.tensor, invstd: tl.tensor) -> tl.tuple:
+    gain = invstd
+    if norm.weight is not None:
+        gain *= load(norm.weight, at.c, at.valid, gain.dtype)
+    bias = tl.zeros_like(gain) if norm.bias is None else load(norm.bias, at.c, at.valid, gain.dtype)
+    return gain, tl.fma(-mean_low, gain, bias)
 
 
 @triton.jit
-def _saved(statistics: tl.tensor, c: tl.tensor, valid: tl.tensor, size: tl.int64) -> tl.tuple:
-    first = statistics + c
-    return tl.load(first, valid), tl.load(first + size, valid), tl.load(first + 2 * size, valid)
+def _own_count(matrix: Matrix, at: Channels) -> tl.tensor:
+    return tl.zeros(at.c.shape, tl.float64) + matrix.rows.to(tl.float64) * matrix.inner.to(
+        tl.float64
+    )
 
 
 @triton.jit
-def _moving_average(
-    running: tl.tensor, c: tl.tensor, valid: tl.tensor, batch: tl.tensor, share: tl.tensor
-) -> tl.tuple:
+def _merge_ranks(ranks: Ranks, at: Channels) -> tl.tuple:
+    """The count, mean and variance of all ranks' batches together."""
+    count = tl.zeros(at.c.shape, tl.float64)
+    mean = tl.zeros_like(count)
+    spread = tl.zeros_like(count)
+    rank = tl.zeros((), tl.int64)
+    while rank < ranks.size:
+        more, other, variance = _get(ranks.all + 3 * rank * at.size, at)
+        change = other - mean
+        count += more
+        mean += change * (more / tl.maximum(count, 1))
+        spread += more * (variance + change * (other - mean))
+        rank += 1
+    return count, mean, spread / tl.maximum(count, 1)
+
+
+@triton.jit
+def _moving_average(running: Array, at: Channels, batch: tl.tensor, share: tl.tensor) -> tl.tuple:
     """A running statistic's new value, and whether that is finite in its dtype."""
-    moved = (1 - share) * load(running, c, valid, tl.float64) + share * batch
+    moved = (1 - share) * load(running, at.c, at.valid, tl.float64) + share * batch
     if running.dtype.element_ty == tl.float16:
         largest = tl.full((), 65504, tl.float64)
     elif running.dtype.element_ty == tl.bfloat16:
@@ -112,287 +205,209 @@ def _moving_average(
 
 
 @triton.jit
-def _merge_ranks(
-    pooled: tl.tensor, c: tl.tensor, valid: tl.tensor, size: tl.int64, ranks: tl.int64
-) -> tl.tuple:
-    """The count, mean and variance of all ranks' batches together."""
-    count, mean = tl.zeros(c.shape, tl.float64), tl.zeros(c.shape, tl.float64)
-    spread, rank = tl.zeros(c.shape, tl.float64), tl.zeros((), tl.int64)
-    while rank < ranks:
-        more, other, variance = _saved(pooled + 3 * rank * size, c, valid, size)
-        change = other - mean
-        count += more
-        mean += change * (more / tl.maximum(count, 1))
-        spread += more * (variance + change * (other - mean))
-        rank += 1
-    return count, mean, spread / tl.maximum(count, 1)
-
-
-@triton.jit
-def _put(
-    table: tl.tensor, c: tl.tensor, valid: tl.tensor, size: tl.int64, values: tl.tuple
+def _update_running(
+    statistics: Statistics, at: Channels, count: tl.tensor, mean: tl.tensor, variance: tl.tensor
 ) -> None:
-    for k in tl.static_range(len(values)):
-        store(table + k * size, c, valid, values[k])
+    if statistics.running_mean is not None:
+        share = tl.full((), statistics.momentum, tl.float64)
+        if statistics.averaged_batches is not None:
+            share = 1 / tl.load(statistics.averaged_batches).to(tl.float64)
+        unbiased = variance * (count / tl.maximum(count - 1, 1))
+        new_mean, mean_fits = _moving_average(statistics.running_mean, at, mean, share)
+        new_variance, variance_fits = _moving_average(statistics.running_var, at, unbiased, share)
+        updated = at.valid & (count > 1) & mean_fits & variance_fits
+        store(statistics.running_mean, at.c, updated, new_mean)
+        store(statistics.running_var, at.c, updated, new_variance)
 
 
 @kernel
 def _statistics_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, running_mean: tl.tensor,
-    running_var: tl.tensor, batches: tl.tensor,
-    sums: tl.tensor, statistics: tl.tensor, affine: tl.tensor, table: tl.tensor,
-    own: tl.tensor, pooled: tl.tensor, ranks: tl.int64,
-    rows: tl.int64, size: tl.int64, inner: tl.int64, terms: tl.int64,
-    momentum: tl.float64, eps: tl.float64, A: tl.constexpr, CHANNELS: tl.constexpr,
-) -> None:  # fmt: skip
-    """In eval mode nothing is summed or pooled. `batches` is given for a cumulative average."""
-    c, valid = own_channels(size, CHANNELS)
-    excess = tl.zeros((CHANNELS,), tl.float64)
-    if pooled is not None:
-        count, pivot, variance = _merge_ranks(pooled, c, valid, size, ranks)
-    elif sums is not None:
-        count = excess + rows.to(tl.float64) * inner.to(tl.float64)
-        pivot = _pivot(x, c, valid, rows, size.to(tl.int64) * inner, inner, tl.float64)
-        excess = total(sums, c, valid, terms, 2) / count
-        variance = total(sums + 1, c, valid, terms, 2) / count - excess * excess
+    x: Array, norm: Norm, summed: Summed, statistics: Statistics, table: Array, A: tl.constexpr
+) -> None:
+    """The mean is pivot + excess. In eval mode nothing has been summed."""
+    at = channels.own_channels(summed.totals)
+    excess = tl.zeros(at.c.shape, tl.float64)
+    if summed.ranks.all is not None:
+        count, pivot, variance = _merge_ranks(summed.ranks, at)
+        _update_running(statistics, at, count, pivot + excess, variance)
+    elif summed.totals.sums is not None:
+        count = _own_count(summed.matrix, at)
+        pivot = _pivot(x, summed.matrix, at.c, at.valid, tl.float64)
+        excess = channels.total(summed.totals, at, WHICH=0, COUNT=2) / count
+        variance = channels.total(summed.totals, at, WHICH=1, COUNT=2) / count - excess * excess
         variance = tl.where(variance < 0, 0, variance)
+        if summed.ranks.own is not None:
+            _put(summed.ranks.own, at, (count, pivot + excess, variance))
+        _update_running(statistics, at, count, pivot + excess, variance)
     else:
-        pivot = load(running_mean, c, valid, tl.float64)
-        variance = load(running_var, c, valid, tl.float64)
-    if own is not None:
-        _put(own, c, valid, size, (count, pivot + excess, variance))
-    if running_mean is not None and (pooled is not None or sums is not None):
-        share = tl.full((), momentum, tl.float64)
-        if batches is not None:
-            share = 1 / tl.load(batches).to(tl.float64)
-        unbiased = variance * (count / tl.maximum(count - 1, 1))
-        new_mean, mean_fits = _moving_average(running_mean, c, valid, pivot + excess, share)
-        new_variance, variance_fits = _moving_average(running_var, c, valid, unbiased, share)
-        updated = valid & (count > 1) & mean_fits & variance_fits
-        store(running_mean, c, updated, new_mean)
-        store(running_var, c, updated, new_variance)
+        pivot = load(statistics.running_mean, at.c, at.valid, tl.float64)
+        variance = load(statistics.running_var, at.c, at.valid, tl.float64)
     mean = (pivot + excess).to(A)
-    invstd = 1 / tl.sqrt(variance + tl.full((), eps, tl.float64))
-    saved = mean, (pivot - mean + excess).to(A), invstd.to(A)
-    gain, shift = _coefficients(saved, weight, bias, c, valid)
-    if statistics is not None:
-        _put(statistics, c, valid, size, saved)
-    if affine is not None:
-        used_weight = tl.full(c.shape, 1, A) if weight is None else load(weight, c, valid, A)
-        used_bias = tl.zeros(c.shape, A) if bias is None else load(bias, c, valid, A)
-        _put(affine, c, valid, size, (used_weight, used_bias))
-    _put(table, c, valid, size, (mean, gain, shift))
+    mean_low = (pivot - mean + excess).to(A)
+    invstd = (1 / tl.sqrt(variance + tl.full((), statistics.eps, tl.float64))).to(A)
+    gain, shift = _gain_and_shift(norm, at, mean_low, invstd)
+    if norm.saved is not None:
+        _put(norm.saved, at, (mean, mean_low, invstd))
+    if statistics.affine is not None:
+        ones = tl.full(at.c.shape, 1, A)
+        weight = ones if norm.weight is None else load(norm.weight, at.c, at.valid, A)
+        bias = tl.zeros_like(ones) if norm.bias is None else load(norm.bias, at.c, at.valid, A)
+        _put(statistics.affine, at, (weight, bias))
+    _put(table, at, (mean, gain, shift))
 
 
 @triton.jit
-def _row(table: tl.tensor, K: tl.constexpr, place: tl.tuple, LIE: tl.constexpr) -> tl.tensor:
-    pack, size, inner = place
-    pitch = size // 8 * 8 if LIE == channels.LANES else size  # the same, but known to be aligned
-    return along(table + K * pitch, pack, size, inner, LIE, table.dtype.element_ty)
-
-
-@kernel
-def _apply_kernel(
-    x: tl.tensor, residual: tl.tensor, y: tl.tensor, table: tl.tensor,
-    numel: tl.int64, size: tl.int64, inner: tl.int64,
-    mask: tl.tensor, key: tl.tensor,
-    high: tl.int64, low: tl.int64,
-    scale: tl.float64, slope: tl.float64,
-    path: tl.tensor, samples: tl.int64, sample_stride: tl.int64, path_p: tl.float64,
-    path_scale: tl.float64,
-    ACTIVATION: tl.constexpr, DROPS: tl.constexpr, PATH_LIE: tl.constexpr, LIE: tl.constexpr,
-    A: tl.constexpr, PACKS: tl.constexpr,
-) -> None:  # fmt: skip
-    pack, i, whole = own_packs(numel, PACKS)
-    place = pack, size, inner
-    normal = _row(table, 0, place, LIE), _row(table, 1, place, LIE), _row(table, 2, place, LIE)
-    factor = path_factor(path, pack, (samples, sample_stride, path_p, path_scale), PATH_LIE, A)
-    for WHOLE in tl.static_range(2):
-        if whole == WHOLE:
-            _apply(
-                x, residual, y, normal, factor, pack, i, None if WHOLE else i < numel,
-                mask, key, (high, low), scale, slope, ACTIVATION, DROPS, A,
-            )  # fmt: skip
+def _row(table: Array, ROW: tl.constexpr, pack: tl.tensor, axis: Axis) -> tl.tensor:
+    pitch = axis.size
+    if axis.LIE == channels.LANES:  # no change, but it is now known to be aligned
+        pitch = pitch // 8 * 8
+    return channels.along(table + ROW * pitch, pack, axis, table.dtype.element_ty)
 
 
 @triton.jit
-def _activation_input(
-    d: tl.tensor, normal: tl.tuple, factor: tl.tensor, residual: tl.tensor,
-    i: tl.tensor, valid: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    z = factor * tl.fma(d, normal[1], normal[2])
-    if residual is not None:
-        z += load(residual, i, valid, d.dtype)
+def _look_up(table: Array, batch: Batch, pack: tl.tensor) -> Coefficients:
+    return Coefficients(
+        mean=_row(table, MEAN, pack, batch.channels),
+        gain=_row(table, GAIN, pack, batch.channels),
+        shift=_row(table, SHIFT, pack, batch.channels),
+        path=path_of_packs(pack, batch.epilogue, table.dtype.element_ty),
+    )
+
+
+@triton.jit
+def _centred(batch: Batch, at: Elements, k: Coefficients) -> tl.tensor:
+    return load(batch.x, at.i, at.valid, k.mean.dtype) - k.mean
+
+
+@triton.jit
+def _activation_input(d: tl.tensor, batch: Batch, at: Elements, k: Coefficients) -> tl.tensor:
+    z = k.path * tl.fma(d, k.gain, k.shift)
+    if batch.residual is not None:
+        z += load(batch.residual, at.i, at.valid, d.dtype)
     return z
 
 
-@triton.jit
-def _apply(
-    x: tl.tensor, residual: tl.tensor, y: tl.tensor, normal: tl.tuple, factor: tl.tensor,
-    pack: tl.tensor, i: tl.tensor, valid: tl.tensor,
-    mask: tl.tensor, key: tl.tensor, digits: tl.tuple, scale: tl.float64, slope: tl.float64,
-    ACTIVATION: tl.constexpr, DROPS: tl.constexpr, A: tl.constexpr,
-) -> None:  # fmt: skip
-    z = _activation_input(load(x, i, valid, A) - normal[0], normal, factor, residual, i, valid)
-    z = activate_and_drop(z, pack, valid, mask, key, digits, scale, slope, ACTIVATION, DROPS)
-    store(y, i, valid, z)
+@kernel
+def _apply_kernel(batch: Batch, table: Array, y: Array, PACKS: tl.constexpr) -> None:
+    pack, i, whole = channels.own_packs(batch.numel, PACKS)
+    k = _look_up(table, batch, pack)
+    for WHOLE in tl.static_range(2):
+        if whole == WHOLE:
+            at = Elements(i, pack, None if WHOLE else i < batch.numel)
+            z = _activation_input(_centred(batch, at, k), batch, at, k)
+            store(y, i, at.valid, activate_and_drop(z, at, batch.epilogue))
 
 
-def forward(
-    numel: int, size: int, inner: int, training: bool, epilogue: Epilogue,
-    x: Array, weight: Array, bias: Array, residual: Array, statistics: Array, pool: Pool,
-    running_mean: Array, running_var: Array, batches: Array, cumulative: bool,
-    momentum: float, eps: float, y: Array, affine: Array,
-) -> None:  # fmt: skip
-    wide, tiles, sums = arithmetic(x), channels.tiling(numel, size, inner), None
-    if training and pool[1] is None:
-        sums = channels.partial_sums(2, size, tiles)
-        _moments_kernel[tiles.grid](x, batches, sums, inner, **tiles.arguments, A=wide)
-    table = torch.empty(3, size, dtype=torch.promote_types(x.dtype, torch.float32), device=DEVICE)
-    grid, count = channels.channel_launch(size)
-    _statistics_kernel[grid](
-        x, weight, bias, running_mean, running_var, batches if cumulative else None,
-        sums, statistics, affine, table, *pool, numel // (size * inner), size, inner,
-        tiles.terms, momentum, eps, wide, count,
-    )  # fmt: skip
-    if y is None:
-        return
-    grid, packs = channels.flat_launch(numel)
-    _apply_kernel[grid](
-        x, residual, y, table, numel, size, inner, **epilogue.forward_arguments(),
-        LIE=channels.lie(size, inner), A=wide, PACKS=packs,
-    )  # fmt: skip
+def forward(call: BatchNormForward) -> None:
+    batch = call.batch
+    wide = arithmetic(batch.x)
+    matrix = channels.matrix_of(batch.numel, batch.channels)
+    sums = None
+    if call.training and call.ranks.all is None:
+        grid, tiling, sums = channels.tile(matrix, count=2)
+        _moments_kernel[grid](batch.x, call.batches, tiling, sums, A=wide)
+    dtype = torch.promote_types(batch.x.dtype, torch.float32)
+    table = torch.empty(3, batch.channels.size, dtype=dtype, device=DEVICE)
+    grid, totals = channels.totalling(sums, batch.channels.size)
+    summed = Summed(matrix, totals, call.ranks)
+    _statistics_kernel[grid](batch.x, call.norm, summed, call.statistics, table, A=wide)
+    if call.y is not None:
+        grid, packs = channels.packing(batch.numel)
+        _apply_kernel[grid](batch, table, call.y, PACKS=packs)
 
 
 @triton.jit
-def _gradient(
-    x: tl.tensor, residual: tl.tensor, grad_y: tl.tensor, normal: tl.tuple, factor: tl.tensor,
-    pack: tl.tensor, i: tl.tensor, valid: tl.tensor, mask: tl.tensor, scale: tl.float64,
-    slope: tl.float64, ACTIVATION: tl.constexpr, DROPS: tl.constexpr, A: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+def _gradient(batch: Batch, grad_y: Array, at: Elements, k: Coefficients) -> tl.tuple:
     """d, and the gradient of the activation's input."""
-    d = load(x, i, valid, A) - normal[0]
-    g = through_mask(load(grad_y, i, valid, A), pack, i, valid, mask, scale, DROPS)
-    if ACTIVATION != NONE:
-        z = _activation_input(d, normal, factor, residual, i, valid)
-        g = through_activation(g, z, slope, ACTIVATION)
+    d = _centred(batch, at, k)
+    g = through_mask(load(grad_y, at.i, at.valid, d.dtype), at, batch.epilogue)
+    if batch.epilogue.ACTIVATION != NONE:
+        z = _activation_input(d, batch, at, k)
+        g = through_activation(g, z, batch.epilogue.slope, batch.epilogue.ACTIVATION)
     return d, g
 
 
 @kernel
 def _gradient_sums_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor,
-    statistics: tl.tensor, grad_y: tl.tensor,
-    sums: tl.tensor, size: tl.int64, inner: tl.int64,
-    rows: tl.int64, row: tl.int64, segment: tl.int64, steps: tl.int64, parts: tl.int64,
-    mask: tl.tensor, scale: tl.float64, slope: tl.float64,
-    path: tl.tensor, samples: tl.int64, sample_stride: tl.int64, path_p: tl.float64,
-    path_scale: tl.float64,
-    ACTIVATION: tl.constexpr, DROPS: tl.constexpr, A: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PLANAR: tl.constexpr, ALIGNED: tl.constexpr,
-) -> None:  # fmt: skip
-    top, end, column, exists, pitch, slot = own_tile(
-        rows, row, segment, steps, parts, ROWS, COLUMNS, PLANAR, ALIGNED
-    )
-    saved = _saved(statistics, column // inner, exists, size)
-    gain, shift = _coefficients(saved, weight, bias, column // inner, exists)
-    sum_g, sum_gd = tl.zeros((ROWS, COLUMNS), A), tl.zeros((ROWS, COLUMNS), A)
-    while top < end:
-        r = top + tl.arange(0, ROWS)[:, None]
-        i, valid = r * pitch + column, (r < end) & exists
-        factor = path_factor(path, i, (samples, sample_stride, path_p, path_scale), None, A)
-        d, g = _gradient(
-            x, residual, grad_y, (saved[0], gain, shift), factor, i >> 3, i, valid,
-            mask, scale, slope, ACTIVATION, DROPS, A,
-        )  # fmt: skip
-        sum_g += tl.where(valid, g * factor, 0)
-        sum_gd += tl.where(valid, g * factor * d, 0)
-        top += ROWS
-    put_sum(sums, 2 * slot, exists, sum_g, PLANAR)
-    put_sum(sums, 2 * slot + 1, exists, sum_gd, PLANAR)
+    batch: Batch, norm: Norm, grad_y: Array, tiling: Tiling, sums: Array
+) -> None:
+    strip = channels.own_strip(tiling)
+    columns = Channels(strip.column // tiling.matrix.inner, strip.exists, batch.channels.size)
+    mean, mean_low, invstd = _get(norm.saved, columns)
+    gain, shift = _gain_and_shift(norm, columns, mean_low, invstd)
+    sum_g = tl.zeros((tiling.ROWS, tiling.COLUMNS), mean.dtype)
+    sum_gd = tl.zeros_like(sum_g)
+    top = strip.top
+    while top < strip.end:
+        at = channels.tile_at(top, strip, tiling.ROWS)
+        path = path_of_elements(at.i, batch.epilogue, mean.dtype)
+        d, g = _gradient(batch, grad_y, at, Coefficients(mean, gain, shift, path))
+        sum_g += tl.where(at.valid, g * path, 0)
+        sum_gd += tl.where(at.valid, g * path * d, 0)
+        top += tiling.ROWS
+    channels.put_sum(sums, 2 * strip.slot, strip.exists, sum_g, tiling.PLANAR)
+    channels.put_sum(sums, 2 * strip.slot + 1, strip.exists, sum_gd, tiling.PLANAR)
 
 
 @kernel
 def _channel_gradient_kernel(
-    weight: tl.tensor, bias: tl.tensor, statistics: tl.tensor,
-    grad_weight: tl.tensor, grad_bias: tl.tensor,
-    sums: tl.tensor, table: tl.tensor, own: tl.tensor, pooled: tl.tensor,
-    size: tl.int64, terms: tl.int64, own_count: tl.int64, CHANNELS: tl.constexpr,
-) -> None:  # fmt: skip
-    c, valid = own_channels(size, CHANNELS)
-    saved = _saved(statistics, c, valid, size)
-    mean, mean_low, invstd = saved
-    gain, shift = _coefficients(saved, weight, bias, c, valid)
-    tilt, offset = tl.zeros((CHANNELS,), tl.float64), tl.zeros((CHANNELS,), tl.float64)
-    if sums is not None or pooled is not None:
-        if pooled is not None:
-            count, sum_g, sum_gd = _saved(pooled, c, valid, size)
+    norm: Norm, summed: Summed, grad_weight: Array, grad_bias: Array, table: Array
+) -> None:
+    at = channels.own_channels(summed.totals)
+    mean, mean_low, invstd = _get(norm.saved, at)
+    gain, shift = _gain_and_shift(norm, at, mean_low, invstd)
+    tilt = tl.zeros(at.c.shape, tl.float64)
+    offset = tl.zeros_like(tilt)
+    if summed.totals.sums is not None or summed.ranks.all is not None:
+        if summed.ranks.all is not None:
+            count, sum_g, sum_gd = _get(summed.ranks.all, at)
         else:
-            count = tilt + own_count.to(tl.float64)
-            sum_g, sum_gd = total(sums, c, valid, terms, 2), total(sums + 1, c, valid, terms, 2)
-        if own is not None:
-            _put(own, c, valid, size, (count, sum_g, sum_gd))
+            count = _own_count(summed.matrix, at)
+            sum_g = channels.total(summed.totals, at, WHICH=0, COUNT=2)
+            sum_gd = channels.total(summed.totals, at, WHICH=1, COUNT=2)
+        if summed.ranks.own is not None:
+            _put(summed.ranks.own, at, (count, sum_g, sum_gd))
         weight_gradient = (sum_gd - mean_low * sum_g) * invstd
         tilt = -weight_gradient / count * invstd * gain
         offset = -sum_g / count * gain - tilt * mean_low
         if grad_weight is not None:
-            store(grad_weight, c, valid, weight_gradient)
+            store(grad_weight, at.c, at.valid, weight_gradient)
         if grad_bias is not None:
-            store(grad_bias, c, valid, sum_g)
-    _put(table, c, valid, size, (mean, gain, shift, tilt, offset))
+            store(grad_bias, at.c, at.valid, sum_g)
+    _put(table, at, (mean, gain, shift, tilt, offset))
 
 
 @kernel
 def _input_gradient_kernel(
-    x: tl.tensor, residual: tl.tensor, grad_y: tl.tensor, grad_x: tl.tensor,
-    grad_residual: tl.tensor, table: tl.tensor,
-    numel: tl.int64, size: tl.int64, inner: tl.int64,
-    mask: tl.tensor, scale: tl.float64, slope: tl.float64,
-    path: tl.tensor, samples: tl.int64, sample_stride: tl.int64, path_p: tl.float64,
-    path_scale: tl.float64,
-    ACTIVATION: tl.constexpr, DROPS: tl.constexpr, PATH_LIE: tl.constexpr, LIE: tl.constexpr,
-    TRAINING: tl.constexpr, A: tl.constexpr, PACKS: tl.constexpr,
-) -> None:  # fmt: skip
-    pack, i, whole = own_packs(numel, PACKS)
-    place = pack, size, inner
-    normal = _row(table, 0, place, LIE), _row(table, 1, place, LIE), _row(table, 2, place, LIE)
-    factor = path_factor(path, pack, (samples, sample_stride, path_p, path_scale), PATH_LIE, A)
+    batch: Batch, table: Array, grad: Gradients, TRAINING: tl.constexpr, PACKS: tl.constexpr
+) -> None:
+    pack, i, whole = channels.own_packs(batch.numel, PACKS)
+    k = _look_up(table, batch, pack)
     for WHOLE in tl.static_range(2):
         if whole == WHOLE:
-            d, g = _gradient(
-                x, residual, grad_y, normal, factor, pack, i, None if WHOLE else i < numel,
-                mask, scale, slope, ACTIVATION, DROPS, A,
-            )  # fmt: skip
-            if grad_residual is not None:
-                store(grad_residual, i, None if WHOLE else i < numel, g)
-            g *= factor * normal[1]
+            at = Elements(i, pack, None if WHOLE else i < batch.numel)
+            d, g = _gradient(batch, grad.y, at, k)
+            if grad.residual is not None:
+                store(grad.residual, i, at.valid, g)
+            g *= k.path * k.gain
             if TRAINING:  # in eval mode a gradient depends on no other, not even on a NaN
-                g += d * _row(table, 3, place, LIE) + _row(table, 4, place, LIE)
-            store(grad_x, i, None if WHOLE else i < numel, g)
+                tilt = _row(table, TILT, pack, batch.channels)
+                g += d * tilt + _row(table, OFFSET, pack, batch.channels)
+            store(grad.x, i, at.valid, g)
 
 
-def backward(
-    numel: int, size: int, inner: int, training: bool, epilogue: Epilogue,
-    x: Array, weight: Array, bias: Array, residual: Array, statistics: Array, pool: Pool,
-    grad_y: Array, grad_x: Array, grad_residual: Array, grad_weight: Array, grad_bias: Array,
-) -> None:  # fmt: skip
-    wide, tiles, sums = arithmetic(x), channels.tiling(numel, size, inner), None
-    if (training or grad_weight is not None or grad_bias is not None) and pool[1] is None:
-        sums = channels.partial_sums(2, size, tiles)
-        _gradient_sums_kernel[tiles.grid](
-            x, weight, bias, residual, statistics, grad_y, sums, size, inner,
-            **tiles.arguments, **epilogue.arguments(), A=wide,
-        )  # fmt: skip
-    table = torch.empty(5, size, dtype=statistics.dtype, device=DEVICE)
-    grid, count = channels.channel_launch(size)
-    _channel_gradient_kernel[grid](
-        weight, bias, statistics, grad_weight, grad_bias, sums, table, *pool[:2], size,
-        tiles.terms, numel // size, count,
-    )  # fmt: skip
-    if grad_x is not None:
-        grid, packs = channels.flat_launch(numel)
-        _input_gradient_kernel[grid](
-            x, residual, grad_y, grad_x, grad_residual, table, numel, size, inner,
-            **epilogue.flat_arguments(),
-            LIE=channels.lie(size, inner), TRAINING=training, A=wide, PACKS=packs,
-        )  # fmt: skip
+def backward(call: BatchNormBackward) -> None:
+    batch = call.batch
+    matrix = channels.matrix_of(batch.numel, batch.channels)
+    needs_sums = call.training or call.grad_weight is not None or call.grad_bias is not None
+    sums = None
+    if needs_sums and call.ranks.all is None:
+        grid, tiling, sums = channels.tile(matrix, count=2)
+        _gradient_sums_kernel[grid](batch, call.norm, call.grad.y, tiling, sums)
+    table = torch.empty(5, batch.channels.size, dtype=call.norm.saved.dtype, device=DEVICE)
+    grid, totals = channels.totalling(sums, batch.channels.size)
+    summed = Summed(matrix, totals, call.ranks)
+    _channel_gradient_kernel[grid](call.norm, summed, call.grad_weight, call.grad_bias, table)
+    if call.grad.x is not None:
+        grid, packs = channels.packing(batch.numel)
+        _input_gradient_kernel[grid](batch, table, call.grad, TRAINING=call.training, PACKS=packs)

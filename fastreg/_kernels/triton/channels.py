@@ -1,30 +1,49 @@
-"""The two walks over a dense array with a channel dimension.
+"""The three walks over a dense array with a channel dimension.
 
 Elementwise kernels take packs of eight elements, as a [PACKS, 8] block: a pack has one byte of
 mask. Sums see the array as a matrix with one row for each index outside the channels, and take a
-[ROWS, COLUMNS] tile at a time. Each program writes its own sums, so their order is fixed.
+[ROWS, COLUMNS] tile at a time. Each program writes its own sums, so their order is fixed. A last
+kernel walks the channels, and adds those partial sums up.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from fastreg._kernels.triton.launch import DEVICE, block, load
+from fastreg._kernels.triton.launch import DEVICE, Array, block, ceil_div, load
 
 # How a pack lies along a dimension: in two indices at most, in eight consecutive ones, or anyhow.
-PLANES, LANES, ANY = (tl.constexpr(k) for k in range(3))
+PLANES, LANES, ANY = map(tl.constexpr, range(3))
 
 
-def lie(size: int, stride: int) -> int:
-    return int((PLANES if stride >= 8 else LANES if stride == 1 and size % 8 == 0 else ANY).value)
+class Axis(NamedTuple):
+    """One dimension: element i lies at index (i // stride) % size along it."""
+
+    size: int
+    stride: int
+    LIE: tl.constexpr
 
 
-def flat_launch(numel: int) -> tuple[tuple[int], int]:
-    """The grid, and PACKS."""
-    packs = block(256, triton.cdiv(numel, 8))
-    return (triton.cdiv(numel, 8 * packs),), packs
+def axis(size: int, stride: int) -> Axis:
+    if stride >= 8:
+        return Axis(size, stride, PLANES.value)
+    return Axis(size, stride, (LANES if stride == 1 and size % 8 == 0 else ANY).value)
+
+
+class Elements(NamedTuple):
+    """The elements that a kernel has in hand."""
+
+    i: tl.tensor  # their offsets
+    pack: tl.tensor  # i // 8, in any shape that broadcasts to i's
+    valid: tl.tensor  # None if all exist
+
+
+def packing(numel: int) -> tuple[tuple[int], int]:
+    """The grid of an elementwise kernel, and PACKS."""
+    packs = block(256, ceil_div(numel, 8))
+    return (ceil_div(numel, 8 * packs),), packs
 
 
 @triton.jit
@@ -39,23 +58,28 @@ def own_packs(numel: tl.int64, PACKS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def along(
-    values: tl.tensor, pack: tl.tensor, size: tl.int64, stride: tl.int64,
-    LIE: tl.constexpr, A: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+def along(values: Array, pack: tl.tensor, axis: Axis, A: tl.constexpr) -> tl.tensor:
     """Each element's value, of an array with one for each index of a dimension."""
     lane = tl.arange(0, 8)[None, :]
-    if LIE == LANES:
-        found = load(values, pack % (size // 8) * 8 + lane, None, A)
-    elif LIE == PLANES:
-        plane = pack * 8 // stride
-        here = plane % size
-        left = tl.minimum((plane + 1) * stride - pack * 8, 8).to(tl.int32)
-        following = load(values, tl.where(here + 1 < size, here + 1, 0), None, A)
+    if axis.LIE == LANES:
+        found = load(values, pack % (axis.size // 8) * 8 + lane, None, A)
+    elif axis.LIE == PLANES:
+        plane = pack * 8 // axis.stride
+        here = plane % axis.size
+        left = tl.minimum((plane + 1) * axis.stride - pack * 8, 8).to(tl.int32)
+        following = load(values, tl.where(here + 1 < axis.size, here + 1, 0), None, A)
         found = tl.where(lane < left, load(values, here, None, A), following)
     else:
-        found = load(values, (pack * 8 + lane) // stride % size, None, A)
+        found = load(values, (pack * 8 + lane) // axis.stride % axis.size, None, A)
     return found
+
+
+class Matrix(NamedTuple):
+    """Each row has `inner` consecutive elements for each channel."""
+
+    rows: int
+    row: int  # its length
+    inner: int
 
 
 class Tiling(NamedTuple):
@@ -65,53 +89,83 @@ class Tiling(NamedTuple):
     columns of one segment, in one part of the rows.
     """
 
-    grid: tuple[int]
-    arguments: dict[str, Any]  # for `own_tile`
-    terms: int  # sums that each channel gets
+    matrix: Matrix
+    segment: int
+    steps: int  # tiles in a part
+    parts: int
+    ROWS: tl.constexpr
+    COLUMNS: tl.constexpr
+    PLANAR: tl.constexpr
+    ALIGNED: tl.constexpr
 
 
-def tiling(numel: int, channels: int, inner: int) -> Tiling:
-    row = channels * inner
-    rows, planar = numel // row, inner >= 32
+def matrix_of(numel: int, channels: Axis) -> Matrix:
+    row = channels.size * channels.stride
+    return Matrix(rows=numel // row, row=row, inner=channels.stride)
+
+
+def tile(matrix: Matrix, count: int) -> tuple[tuple[int], Tiling, torch.Tensor]:
+    """The grid of a kernel that takes `count` sums, its tiling, and room for its partial sums."""
+    rows, row, inner = matrix
+    planar = inner >= 32
     segment = inner if planar else row
     height, width = (32, 64) if rows > 8 or segment <= 64 else (2, 1024)
-    height, width = block(height, rows), block(width, segment if planar else min(row, 2 * width))
-    strips = row // segment * triton.cdiv(segment, width)
+    height = block(height, rows)
+    width = block(width, segment if planar else min(row, 2 * width))
+    strips = row // segment * ceil_div(segment, width)
     # Enough programs to fill a large GPU, and no lane adding more than 64 terms in float.
-    steps = min(max(triton.cdiv(rows, height) * strips // 1024, 4), 64)
-    parts = triton.cdiv(rows, steps * height)
-    sizes = {"rows": rows, "row": row, "segment": segment, "steps": steps, "parts": parts}
-    shape = {"ROWS": height, "COLUMNS": width, "PLANAR": planar, "ALIGNED": segment % 8 == 0}
-    terms = parts * (triton.cdiv(inner, width) if planar else inner)
-    return Tiling((strips * parts,), sizes | shape, terms)
+    steps = min(max(ceil_div(rows, height) * strips // 1024, 4), 64)
+    parts = ceil_div(rows, steps * height)
+    aligned = segment % 8 == 0
+    tiling = Tiling(
+        matrix, segment, steps, parts, ROWS=height, COLUMNS=width, PLANAR=planar, ALIGNED=aligned
+    )
+    terms = parts * (ceil_div(inner, width) if planar else inner)
+    sums = torch.empty(row // inner, terms, count, dtype=torch.float64, device=DEVICE)
+    return (strips * parts,), tiling, sums
 
 
-def partial_sums(count: int, channels: int, tiles: Tiling) -> torch.Tensor:
-    return torch.empty(channels, tiles.terms, count, dtype=torch.float64, device=DEVICE)
+class Strip(NamedTuple):
+    """One program's share of the matrix."""
+
+    top: tl.tensor  # its first row
+    end: tl.tensor
+    pitch: tl.tensor  # a row's length
+    column: tl.tensor
+    exists: tl.tensor  # for each column
+    slot: tl.tensor  # of its partial sums
 
 
 @triton.jit
-def own_tile(
-    rows: tl.int64, row: tl.int64, segment: tl.int64, steps: tl.int64, parts: tl.int64,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PLANAR: tl.constexpr, ALIGNED: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """This program's rows, its columns and which of them exist, the row length, and its slots."""
-    if ALIGNED:  # no change, but the compiler now knows that it may use vectors
-        row, segment = row // 8 * 8, segment // 8 * 8
-    blocks = tl.cdiv(segment, COLUMNS)
+def own_strip(tiling: Tiling) -> Strip:
+    row = tiling.matrix.row
+    segment = tiling.segment
+    if tiling.ALIGNED:  # no change, but the compiler now knows that it may use vectors
+        row = row // 8 * 8
+        segment = segment // 8 * 8
+    blocks = tl.cdiv(segment, tiling.COLUMNS)
     strips = row // segment * blocks
     program = tl.program_id(0).to(tl.int64)
-    part, strip = program // strips, program % strips
-    within = strip % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    part = program // strips
+    strip = program % strips
+    within = strip % blocks * tiling.COLUMNS + tl.arange(0, tiling.COLUMNS)[None, :]
     column = strip // blocks * segment + within
-    slot = (strip if PLANAR else column) * parts + part
-    begin = part * steps * ROWS
-    return begin, tl.minimum(begin + steps * ROWS, rows), column, within < segment, row, slot
+    slot = (strip if tiling.PLANAR else column) * tiling.parts + part
+    top = part * tiling.steps * tiling.ROWS
+    end = tl.minimum(top + tiling.steps * tiling.ROWS, tiling.matrix.rows)
+    return Strip(top=top, end=end, pitch=row, column=column, exists=within < segment, slot=slot)
+
+
+@triton.jit
+def tile_at(top: tl.tensor, strip: Strip, ROWS: tl.constexpr) -> Elements:
+    row = top + tl.arange(0, ROWS)[:, None]
+    i = row * strip.pitch + strip.column
+    return Elements(i=i, pack=i >> 3, valid=(row < strip.end) & strip.exists)
 
 
 @triton.jit
 def put_sum(
-    sums: tl.tensor, slot: tl.tensor, exists: tl.tensor, lanes: tl.tensor, PLANAR: tl.constexpr
+    sums: Array, slot: tl.tensor, exists: tl.tensor, lanes: tl.tensor, PLANAR: tl.constexpr
 ) -> None:
     lanes = lanes.to(tl.float64)
     if PLANAR:
@@ -120,27 +174,44 @@ def put_sum(
         tl.store(sums + slot, tl.sum(lanes, 0, keep_dims=True), mask=exists)
 
 
-def channel_launch(channels: int) -> tuple[tuple[int], int]:
-    """The grid of a kernel that works on channels, and CHANNELS."""
+class Totals(NamedTuple):
+    """What a kernel that walks the channels adds up."""
+
+    sums: Array  # [channels, terms, count], or None if nothing was summed
+    channels: int
+    terms: int
+    CHANNELS: tl.constexpr  # for each program
+
+
+def totalling(sums: torch.Tensor | None, channels: int) -> tuple[tuple[int], Totals]:
+    """The grid of a kernel that walks the channels, and its argument."""
     size = block(8, channels)
-    return (triton.cdiv(channels, size),), size
+    terms = 0 if sums is None else sums.size(1)
+    return (ceil_div(channels, size),), Totals(sums, channels, terms, CHANNELS=size)
+
+
+class Channels(NamedTuple):
+    """The channels that a kernel has in hand."""
+
+    c: tl.tensor
+    valid: tl.tensor
+    size: tl.tensor  # how many there are in all
 
 
 @triton.jit
-def own_channels(channels: tl.int64, CHANNELS: tl.constexpr) -> tl.tuple:
-    c = tl.program_id(0).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
-    return c, c < channels
+def own_channels(totals: Totals) -> Channels:
+    c = tl.program_id(0).to(tl.int64) * totals.CHANNELS + tl.arange(0, totals.CHANNELS)
+    return Channels(c=c, valid=c < totals.channels, size=totals.channels)
 
 
 @triton.jit
-def total(
-    sums: tl.tensor, c: tl.tensor, valid: tl.tensor, terms: tl.int64, COUNT: tl.constexpr
-) -> tl.tensor:
-    """Each channel's total of the first of COUNT interleaved sums."""
-    lanes = tl.zeros((c.shape[0], 128), tl.float64)
+def total(totals: Totals, at: Channels, WHICH: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """Each channel's total of one of COUNT interleaved sums."""
+    lanes = tl.zeros((totals.CHANNELS, 128), tl.float64)
     done = tl.zeros((), tl.int64)
-    while done < terms:
+    while done < totals.terms:
         k = done + tl.arange(0, 128)[None, :]
-        lanes += tl.load(sums + (c[:, None] * terms + k) * COUNT, valid[:, None] & (k < terms), 0)
+        i = (at.c[:, None] * totals.terms + k) * COUNT
+        lanes += tl.load(totals.sums + WHICH + i, at.valid[:, None] & (k < totals.terms), 0)
         done += 128
     return tl.sum(lanes, 1)

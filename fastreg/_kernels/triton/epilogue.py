@@ -1,11 +1,11 @@
 """Activations and both kinds of dropping. The formulas are those of csrc/common."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fastreg._kernels.triton.channels import along, lie
+from fastreg._kernels.triton.channels import Axis, Elements, along
 from fastreg._kernels.triton.launch import Array
 
 NONE, RELU, RELU6, LEAKY_RELU, SILU, GELU, GELU_TANH, HARDSWISH = map(tl.constexpr, range(8))
@@ -15,41 +15,20 @@ CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
 
 class Epilogue(NamedTuple):
-    activation: int
+    """The Activation, Mask and DropPath of csrc/common/backend.h."""
+
+    ACTIVATION: tl.constexpr
     slope: float
     mask: Array
-    drops: bool
-    multiplies: bool  # see Mask in csrc/common/backend.h
-    threshold: tuple[int, int]
-    scale: float
+    DROPS: tl.constexpr  # elements are multiplied by their bits, which a forward pass draws
     key: Array
-    path: Array
-    samples: tuple[int, int]
+    high: int  # the two digits of the threshold in csrc/common/philox.h
+    low: int
+    scale: float
+    path: Array  # a uniform number for each sample
+    samples: Axis
     path_p: float
     path_scale: float
-
-    def arguments(self) -> dict[str, Any]:
-        """What every kernel with an epilogue takes, with DROPS as in a backward pass."""
-        return {
-            "mask": self.mask,
-            "path": self.path,
-            "samples": self.samples[0],
-            "sample_stride": self.samples[1],
-            "path_p": self.path_p,
-            "path_scale": self.path_scale,
-            "scale": self.scale,
-            "slope": self.slope,
-            "ACTIVATION": self.activation,
-            "DROPS": self.multiplies,
-        }
-
-    def flat_arguments(self) -> dict[str, Any]:
-        return self.arguments() | {"PATH_LIE": lie(*self.samples)}
-
-    def forward_arguments(self) -> dict[str, Any]:
-        high, low = self.threshold
-        draws = {"key": self.key, "high": high, "low": low, "DROPS": self.drops}
-        return self.flat_arguments() | draws
 
 
 @triton.jit
@@ -105,17 +84,24 @@ def through_activation(
 
 
 @triton.jit
-def _draw(pack: tl.tensor, digits: tl.tuple, key: tl.tensor) -> tl.tensor:
-    """The rule of csrc/common/philox.h. `digits` are those of its threshold."""
-    high, low = digits
-    counter = tl.load(key + 1) + tl.zeros_like(pack)
-    w0, w1, w2, w3 = tl.philox(
+def philox(key: Array, stream: tl.tensor, index: tl.tensor) -> tl.tuple:
+    """Four random words for each index, from the key's seed and its stream plus `stream`."""
+    stream = tl.load(key + 1) + stream + tl.zeros_like(index)
+    return tl.philox(
         tl.load(key),
-        counter.to(tl.uint32), (counter >> 32).to(tl.uint32),
-        pack.to(tl.uint32), (pack >> 32).to(tl.uint32),
-    )  # fmt: skip
+        stream.to(tl.uint32),
+        (stream >> 32).to(tl.uint32),
+        index.to(tl.uint32),
+        (index >> 32).to(tl.uint32),
+    )
+
+
+@triton.jit
+def _draw(pack: tl.tensor, epilogue: Epilogue) -> tl.tensor:
+    """The rule of csrc/common/philox.h."""
+    w0, w1, w2, w3 = philox(epilogue.key, 0, pack)
     dither = ((w0 ^ w1 ^ w2 ^ w3) & 0xFFFF).to(tl.int32)
-    threshold = high.to(tl.int32) + (dither < low.to(tl.int32)).to(tl.int32)
+    threshold = epilogue.high.to(tl.int32) + (dither < epilogue.low.to(tl.int32)).to(tl.int32)
     lane = tl.arange(0, 8)[None, :]
     word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
     return tl.where(lane % 2 == 0, word & 0xFFFF, word >> 16).to(tl.int32) >= threshold
@@ -128,57 +114,65 @@ def _drop(x: tl.tensor, kept: tl.tensor, scale: tl.float64) -> tl.tensor:
 
 
 @triton.jit
-def activate_and_drop(
-    z: tl.tensor, pack: tl.tensor, valid: tl.tensor, mask: tl.tensor, key: tl.tensor,
-    digits: tl.tuple, scale: tl.float64, slope: tl.float64,
-    ACTIVATION: tl.constexpr, DROPS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+def _store_bits(mask: Array, at: Elements, kept: tl.tensor) -> None:
+    if at.valid is not None:
+        kept &= at.valid
+    bits = tl.sum(kept.to(tl.int32) << tl.arange(0, 8)[None, :], 1, keep_dims=True)
+    if at.valid is None:
+        tl.store(mask + at.pack, bits.to(tl.uint8))
+    else:
+        exists = tl.max(at.valid.to(tl.int32), 1, keep_dims=True) > 0
+        tl.store(mask + at.pack, bits.to(tl.uint8), exists)
+
+
+@triton.jit
+def activate_and_drop(z: tl.tensor, at: Elements, epilogue: Epilogue) -> tl.tensor:
     """mask * activation(z) on packs, writing the mask."""
-    y = _activate(z, slope, ACTIVATION)
-    if mask is not None:
+    y = _activate(z, epilogue.slope, epilogue.ACTIVATION)
+    if epilogue.mask is not None:
         kept = tl.full(z.shape, 1, tl.int1)
-        if DROPS:
-            kept = _draw(pack, digits, key)
-            y = _drop(y, kept, scale)
-        if ACTIVATION == RELU or ACTIVATION == RELU6:
-            kept = tl.where(_closed(z, ACTIVATION), False, kept)
-        if valid is not None:
-            kept &= valid
-        bits = tl.sum(kept.to(tl.int32) << tl.arange(0, 8)[None, :], 1, keep_dims=True)
-        if valid is None:
-            tl.store(mask + pack, bits.to(tl.uint8))
-        else:
-            tl.store(
-                mask + pack, bits.to(tl.uint8), tl.max(valid.to(tl.int32), 1, keep_dims=True) > 0
-            )
+        if epilogue.DROPS:
+            kept = _draw(at.pack, epilogue)
+            y = _drop(y, kept, epilogue.scale)
+        if epilogue.ACTIVATION == RELU or epilogue.ACTIVATION == RELU6:
+            kept = tl.where(_closed(z, epilogue.ACTIVATION), False, kept)
+        _store_bits(epilogue.mask, at, kept)
     return y
 
 
 @triton.jit
-def through_mask(
-    g: tl.tensor, pack: tl.tensor, i: tl.tensor, valid: tl.tensor, mask: tl.tensor,
-    scale: tl.float64, DROPS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`pack` is i // 8, in any shape that broadcasts to i's."""
-    if mask is not None:
-        if valid is not None:
-            pack = tl.broadcast_to(pack, i.shape)
-        kept = (tl.load(mask + pack, valid).to(tl.int32) >> (i & 7).to(tl.int32)) & 1 != 0
-        g = _drop(g, kept, scale) if DROPS else tl.where(kept, g * tl.full((), scale, g.dtype), 0)
+def through_mask(g: tl.tensor, at: Elements, epilogue: Epilogue) -> tl.tensor:
+    if epilogue.mask is not None:
+        pack = at.pack if at.valid is None else tl.broadcast_to(at.pack, at.i.shape)
+        byte = tl.load(epilogue.mask + pack, at.valid).to(tl.int32)
+        kept = (byte >> (at.i & 7).to(tl.int32)) & 1 != 0
+        if epilogue.DROPS:
+            g = _drop(g, kept, epilogue.scale)
+        else:
+            g = tl.where(kept, g * tl.full((), epilogue.scale, g.dtype), 0)
     return g
 
 
 @triton.jit
-def path_factor(
-    path: tl.tensor, where: tl.tensor, options: tl.tuple, LIE: tl.constexpr, A: tl.constexpr
-) -> tl.tensor:
-    """What drop path multiplies by. `where` holds packs, or offsets if LIE is None."""
+def _path_factor(uniform: tl.tensor, epilogue: Epilogue, A: tl.constexpr) -> tl.tensor:
+    kept = uniform >= tl.full((), epilogue.path_p, tl.float64)
+    return tl.where(kept, tl.full((), epilogue.path_scale, A), 0)
+
+
+@triton.jit
+def path_of_packs(pack: tl.tensor, epilogue: Epilogue, A: tl.constexpr) -> tl.tensor:
+    """What drop path multiplies the elements of these packs by."""
     factor = tl.full((), 1, A)
-    if path is not None:
-        samples, stride, p, scale = options
-        if LIE is None:
-            uniform = tl.load(path + where // stride % samples).to(tl.float64)
-        else:
-            uniform = along(path, where, samples, stride, LIE, tl.float64)
-        factor = tl.where(uniform >= tl.full((), p, tl.float64), tl.full((), scale, A), 0)
+    if epilogue.path is not None:
+        factor = _path_factor(along(epilogue.path, pack, epilogue.samples, tl.float64), epilogue, A)
+    return factor
+
+
+@triton.jit
+def path_of_elements(i: tl.tensor, epilogue: Epilogue, A: tl.constexpr) -> tl.tensor:
+    """What drop path multiplies the elements at these offsets by."""
+    factor = tl.full((), 1, A)
+    if epilogue.path is not None:
+        sample = i // epilogue.samples.stride % epilogue.samples.size
+        factor = _path_factor(tl.load(epilogue.path + sample).to(tl.float64), epilogue, A)
     return factor

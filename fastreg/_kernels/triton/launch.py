@@ -3,24 +3,27 @@
 import ctypes
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 
+from fastreg._kernels.triton import records
+
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 DEVICE = "cpu" if INTERPRETED else "cuda"
 
-# What a kernel takes as a pointer: anything with `data_ptr` and `dtype`. None is an absent array.
-Array = Any
+# A pointer in a kernel. It is launched as anything with `data_ptr` and `dtype`, or None if absent.
+Array: TypeAlias = tl.tensor
 
 
 class _Pointer:
     __slots__ = ("address", "dtype")
 
     def __init__(self, address: int, dtype: torch.dtype) -> None:
-        self.address, self.dtype = address, dtype
+        self.address = address
+        self.dtype = dtype
 
     def data_ptr(self) -> int:
         return self.address
@@ -35,10 +38,18 @@ def pointer(address: int, dtype_name: str) -> Array:
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but never compiled anew for an integer's value."""
-    parameters = inspect.signature(function).parameters
-    integers = [name for name, p in parameters.items() if p.annotation is tl.int64]
+    """`triton.jit`, but never compiled anew for an integer's value. A parameter may be a record."""
+    parameters = inspect.get_annotations(function)
+    del parameters["return"]
+    if any(map(records.is_record, parameters.values())):
+        return records.Kernel(function, parameters, jit=kernel)
+    integers = [name for name, annotation in parameters.items() if annotation is tl.int64]
     return triton.jit(function, do_not_specialize=integers)
+
+
+def ceil_div(a: int, b: int) -> int:
+    """`triton.cdiv` takes a microsecond on the host."""
+    return -(-a // b)
 
 
 def block(size: int, needed: int) -> int:
