@@ -1,6 +1,8 @@
 """Fused kernels for regularizing neural networks in PyTorch."""
 
-from fastreg import nn, optim, reference
+import sys
+
+from fastreg import _stored, nn, optim, reference
 from fastreg._augment import Augment
 from fastreg._compile.explain import explain
 from fastreg._compile.explanation import Explanation
@@ -30,3 +32,5 @@ __all__ = [
     "reference",
     "scaled_dot_product_attention",
 ]
+
+_stored.install(sys.modules[__name__])

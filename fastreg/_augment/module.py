@@ -286,4 +286,4 @@ class Augment(torch.nn.Module):
             raise refuse("labels", f"in [0, {classes})", f"{least} to {most}") from None
 
     def extra_repr(self) -> str:
-        return str(self.settings).removeprefix("Settings(").removesuffix(")")
+        return ", ".join(f"{name}={value}" for name, value in vars(self.settings).items())

@@ -63,9 +63,6 @@ class EarlyStopping:
         self._weights: Weights | None = None
         self._file = WeightsFile()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_file": WeightsFile()} | state)  # pickles up to 0.2.2 have none
-
     @property
     def best(self) -> float | None:
         return None if self.best_epoch is None else self.history[self.best_epoch - 1][0]

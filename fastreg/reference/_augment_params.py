@@ -98,8 +98,21 @@ class AugmentParams:
     def __getattr__(self, name: str) -> Tensor:
         if name not in FIELDS:
             raise AttributeError(name)
-        start, width = COLUMN[name], len(FIELDS[name])
-        return self.table.select(1, start) if width == 1 else self.table.narrow(1, start, width)
+        width = len(FIELDS[name])
+        if width == 1:
+            return self.table.select(1, COLUMN[name])
+        return self.table.narrow(1, COLUMN[name], width)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With each column's field name, so that a release with another table can read it."""
+        return vars(self) | {"columns": _OWNERS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        columns = state.pop("columns")
+        if columns != _OWNERS:
+            state["table"] = _rearranged(state["table"], columns)
+        vars(self).update(state)
 
     def own_share(self, height: int, width: int) -> Tensor:
         """How much of each output image is its own, once CutMix's box is clipped to the image."""
@@ -112,11 +125,24 @@ class AugmentParams:
         return torch.addcmul(own, own, rows * columns, value=-1)
 
 
+def _rearranged(stored: Tensor, columns: list[str]) -> Tensor:
+    """Today's table from one with these columns. A field that it lacks does nothing."""
+    if unknown := sorted(set(columns) - set(FIELDS)):
+        raise ValueError(
+            f"fastreg.AugmentParams: the stored draws have the unknown fields {unknown}. "
+            "Load them with the release of fastreg that saved them, or a newer one"
+        )
+    table = stored.new_tensor(NEUTRAL).repeat(len(stored), 1)
+    for name in set(columns):
+        start = columns.index(name)
+        width = columns.count(name)
+        table.narrow(1, COLUMN[name], width).copy_(stored.narrow(1, start, width))
+    return table
+
+
 def is_neutral(params: AugmentParams, first: str, last: str) -> bool:
     """Whether the fields from `first` to `last` hold the values with which they do nothing."""
-    start, stop = COLUMN[first], COLUMN[last] + len(FIELDS[last])
+    start = COLUMN[first]
+    stop = COLUMN[last] + len(FIELDS[last])
     columns = params.table.numpy(force=True)[:, start:stop]  # quicker than torch's ops
     return columns.tobytes() == _NEUTRAL_BYTES[4 * start : 4 * stop] * len(columns)
-
-
-torch.serialization.add_safe_globals([AugmentParams])

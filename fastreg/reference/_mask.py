@@ -57,4 +57,3 @@ _pytree.register_pytree_node(
         (tuple(mask.shape), tuple(mask.dim_order), mask.p),
     ),
 )
-torch.serialization.add_safe_globals([Mask])
