@@ -70,7 +70,8 @@ def _uniform_columns(
     padded = (height + top + bottom, width + left + right)
     if out_height > padded[0] or out_width > padded[1]:
         raise ValueError(f"fastreg.Augment: crop {s.crop} is larger than the padded image {padded}")
-    reach_x, reach_y = s.translate[0] * out_width, s.translate[1] * out_height
+    reach_x = s.translate[0] * out_width
+    reach_y = s.translate[1] * out_height
     ranges = {
         COLUMN["top"]: (-top, height + bottom - out_height + 1, True),
         COLUMN["left"]: (-left, width + right - out_width + 1, True),
@@ -154,7 +155,8 @@ def _beta_by_logs(alpha: Tensor) -> Tensor:
 
 
 def _mix(s: Settings, size: tuple[int, ...], params: AugmentParams) -> None:
-    count, device = params.table.shape[0], params.table.device
+    count = params.table.shape[0]
+    device = params.table.device
     alpha = constant((s.cutmix or s.mixup,), device, torch.float64)
     cuts = None
     if s.mixup and s.cutmix:  # each image gets one of them
@@ -165,7 +167,8 @@ def _mix(s: Settings, size: tuple[int, ...], params: AugmentParams) -> None:
     beta = _beta_by_logs if tiny or not has_values(alpha) else torch._sample_dirichlet
     share, rest = beta(alpha.expand(count, 2)).float().unbind(1)
     if cuts is not None:
-        share, rest = share.masked_fill(cuts, 1), rest * cuts
+        share = share.masked_fill(cuts, 1)
+        rest = rest * cuts
     if s.mixup:
         params.mixup.copy_(share)
     if s.cutmix:

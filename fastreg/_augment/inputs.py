@@ -69,7 +69,9 @@ def checked_params(params: AugmentParams, images: Tensor) -> AugmentParams:
     """The same draws, as the kernels take them."""
     if not isinstance(params, AugmentParams):
         raise TypeError(f"fastreg.Augment: params must come from sample(), got {type(params)}")
-    table, key, count = params.table, params.noise_key, images.shape[0]
+    table = params.table
+    key = params.noise_key
+    count = images.shape[0]
     if table.shape != (count, len(NEUTRAL)) or key.shape != (2,):
         raise refuse("params", f"for {count} images", f"a table of {list(table.shape)}")
     device = images.device

@@ -147,7 +147,8 @@ class Augment(torch.nn.Module):
             raise refuse("num_classes", "a positive integer", num_classes)
         if dtype not in FLOATS:
             raise refuse("dtype", "float32, float64, bfloat16 or float16", dtype)
-        self.num_classes, self.dtype = num_classes, dtype
+        self.num_classes = num_classes
+        self.dtype = dtype
         means = _flat(0 if mean is None else mean)
         stds = _flat(1 if std is None else std)
         self.mean = tuple(map(float, _numbers("mean", means, [len(means) or 1], -math.inf)))

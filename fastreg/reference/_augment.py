@@ -10,9 +10,13 @@ from fastreg.reference._augment_params import AugmentParams, centre_offset
 
 
 def augment(
-    images: Tensor, table: Tensor, noise_key: Tensor, normal: Tensor, size: Sequence[int],
+    images: Tensor,
+    table: Tensor,
+    noise_key: Tensor,
+    normal: Tensor,
+    size: Sequence[int],
     dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Apply `AugmentParams(table, noise_key)`. `normal` is a row of means and one of stds."""
     p = AugmentParams(table, noise_key)
     x = _as_float(images)
@@ -31,7 +35,8 @@ def augment(
 
     mean, std = normal[:, :, None, None]
     x = ((x - mean) / std).masked_fill(inside(p.erase) | inside(p.cutout), 0)
-    share, other = _each(p.mixup), x.roll(1, 0)
+    share = _each(p.mixup)
+    other = x.roll(1, 0)
     x = torch.where(inside(p.cutmix), other, torch.where(share != 1, other.lerp(x, share), x))
     return _in_layout_of(images, x.to(dtype))
 
@@ -70,29 +75,34 @@ def _each(values: Tensor) -> Tensor:
 
 def _geometry(x: Tensor, p: AugmentParams, rows: Tensor, columns: Tensor) -> Tensor:
     """Crop, flip, and sample bilinearly through the inverse of the affine map."""
-    height, width = rows.numel(), columns.numel()
-    top, left, flip, angle, scale, shift_x, shift_y = (
-        values.view(-1, 1, 1)
-        for values in (p.top, p.left, p.flip, p.angle.deg2rad(), p.scale, *p.translate.unbind(1))
-    )
-    dx, dy = columns - (width - 1) / 2 - shift_x, rows - (height - 1) / 2 - shift_y
-    cos, sin = angle.cos() / scale, angle.sin() / scale
-    u, v = cos * dx + sin * dy + (width - 1) / 2, cos * dy - sin * dx + (height - 1) / 2
+    height = rows.numel()
+    width = columns.numel()
+    top = p.top.view(-1, 1, 1).floor()
+    left = p.left.view(-1, 1, 1).floor()
+    flip = p.flip.view(-1, 1, 1) != 0
+    angle = p.angle.view(-1, 1, 1).deg2rad()
+    scale = p.scale.view(-1, 1, 1)
+    shift_x, shift_y = p.translate[:, :, None, None].unbind(1)
+    dx = columns - (width - 1) / 2 - shift_x
+    dy = rows - (height - 1) / 2 - shift_y
+    cos = angle.cos() / scale
+    sin = angle.sin() / scale
+    u = cos * dx + sin * dy + (width - 1) / 2
+    v = cos * dy - sin * dx + (height - 1) / 2
 
     def tap(row: Tensor, column: Tensor) -> Tensor:
         weight = (1 - (v - row).abs()) * (1 - (u - column).abs())
         valid = (row >= 0) & (row < height) & (column >= 0) & (column < width) & (weight > 0)
-        row, column = (
-            row + top.floor(),
-            left.floor() + torch.where(flip != 0, width - 1 - column, column),
-        )
+        row = row + top
+        column = left + torch.where(flip, width - 1 - column, column)
         valid = valid & (row >= 0) & (row < x.size(2)) & (column >= 0) & (column < x.size(3))
         index = (row.long() * x.size(3) + column.long()).where(valid, 0).flatten(1)
         index = index[:, None].expand(-1, x.size(1), -1)
         taken = x.flatten(2).gather(2, index).unflatten(2, (height, width))
         return torch.where(valid[:, None], taken * weight[:, None], 0)
 
-    row, column = v.floor(), u.floor()
+    row = v.floor()
+    column = u.floor()
     return tap(row, column) + tap(row, column + 1) + tap(row + 1, column) + tap(row + 1, column + 1)
 
 
