@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fastreg import nn, optim, reference
 from fastreg._augment import Augment
@@ -37,13 +38,23 @@ _INTERNAL: dict[str, Any] = {
     "_torch_order": torch_order,
 }
 
+
+def _positional_batch_norm(x: Tensor, *values: Any) -> Tensor:
+    """What a model that torch.fx traced under release 0.2.2 calls. Loading it traces it anew."""
+    names = """
+        running_mean running_var batches weight bias residual training momentum eps dim_order
+        activation slope p path_p scale_by_keep generator group ranks
+    """
+    return fused(x, **dict(zip(names.split(), values, strict=True)))
+
+
 # Where each object was in release 0.2.2.
 _OLD_PATHS: dict[str, Any] = {
     "fastreg._augment.draws.Settings": Settings,
     "fastreg._augment.module.Augment": Augment,
     "fastreg._augment_params.AugmentParams": AugmentParams,
     "fastreg._batch_norm.batch_norm": batch_norm,
-    "fastreg._batch_norm.fused": fused,
+    "fastreg._batch_norm.fused": _positional_batch_norm,
     "fastreg._dropout.apply_mask": apply_mask,
     "fastreg._dropout.drop_path": drop_path,
     "fastreg._dropout.dropout": dropout,

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 from torch._C import _are_functorch_transforms_active
+from torch.fx import Proxy
 
 from fastreg._arguments import ActivationLike, batch_norm_options, dense_order
+from fastreg._ops import fx
 from fastreg._ops._spec import Op, stand_in
 from fastreg.reference import _backward
 from fastreg.reference import _batch_norm as reference
@@ -96,10 +98,12 @@ def batch_norm(
     return y
 
 
-def fused(*arguments: Any, **keywords: Any) -> Tensor:
-    """The op as a function, which torch.fx can record and pickle."""
-    run = BATCH_NORM.kernel_for(*arguments, *keywords.values()) or reference.fused
-    return run(*arguments, **keywords)
+def fused(x: Tensor, *arguments: Any, dim_order: Sequence[int] | None, **keywords: Any) -> Any:
+    """The op as a function, which torch.fx can record and pickle. Unpickling traces it again."""
+    if fx.is_traced(x):
+        return fx.record(fused, x, *arguments, dim_order=dim_order, **keywords)
+    run = BATCH_NORM.kernel_for(x, *arguments, *keywords.values()) or reference.fused
+    return run(x, *arguments, dim_order=dim_order or dense_order(x), **keywords)
 
 
 _CONTIGUOUS = {rank: tuple(range(rank)) for rank in range(2, 6)}
@@ -111,6 +115,8 @@ _CHANNELS_LAST = {
 
 def torch_order(x: Tensor) -> tuple[int, ...]:
     """The dimension order of torch's BatchNorm's result, on which a later `view` may rely."""
+    if isinstance(x, Proxy):
+        return fx.record(torch_order, x)  # type: ignore[no-any-return]
     rank = x.dim()
     if not x.is_contiguous() and rank in _CHANNELS_LAST:
         memory_format, order = _CHANNELS_LAST[rank]

@@ -40,7 +40,7 @@ def normalize(
     elif fx.is_leaf(norm, x):
         return fx.record_module(norm, x)
     else:
-        dim_order = fx.record(torch_order, x)
+        dim_order = torch_order(x)
     try:  # a module's __getattr__ costs more than a small kernel
         parameters = norm._parameters
         buffers = norm._buffers
@@ -65,7 +65,7 @@ def normalize(
 
     run = BATCH_NORM.kernel_for(x, mean, variance, weight, bias, residual)
     if run is None:
-        run = functools.partial(fx.record, fused) if traced else reference.fused
+        run = fused if traced else reference.fused
     elif dim_order is None:
         dim_order = dense_order(x)
     # With fifteen names or more, Python would build a dict for the call.

@@ -145,7 +145,8 @@ def test_loading_imports_fastreg_by_itself():
 def named_modules(path):
     """The fastreg modules in a torch.save file's pickle, and in the imports of its traced code."""
     with zipfile.ZipFile(path) as archive:
-        data = archive.read(f"{path.stem}/data.pkl")
+        (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+        data = archive.read(name)
     return {name.decode() for name in re.findall(rb"(?:c|from )(fastreg[\w.]*)\s", data)}
 
 

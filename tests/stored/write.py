@@ -141,13 +141,13 @@ def public_names():
 
 def write(folder):
     torch.manual_seed(0)
+    with_file = stopper(folder / "best.pt")
     weights_only = {
         "masks": masks(),
         "draws": draws(),
         "optimizer_state": optimizer_state(),
-        "stopper_state": stopper(folder / "best.pt").state_dict(),
+        "stopper_state": with_file.state_dict(),
     }
-    with_file = stopper(folder / "best.pt")
     with_file.path = Path("best.pt")  # wherever the folder is
     objects = {
         "augment": augment(),
