@@ -5,17 +5,19 @@ for an integer that is 1 or a multiple of 16. So each field is launched as a par
 by an entry point that is written here. For `kernel(x: Array, axis: Axis)` that is:
 
     def kernel(x: Array, axis_size: tl.int64, axis_stride: tl.int64, axis_LIE: tl.constexpr):
-        body(x, Axis(axis_size, axis_stride, axis_LIE))
+        body(x, Axis(axis_size, axis_stride, axis_LIE, END=None))
 
     def launch(grid, x, axis):
         entry[grid](x, axis.size, axis.stride, axis.LIE)
 
 A field of type `int` is an int64, and a `float` is a float64. Inside a kernel, pass a record on as
-it is: Triton turns its `tl.constexpr` fields into tensors when it is assigned to a variable.
+it is: Triton turns its `tl.constexpr` fields into tensors when it is assigned to a variable. A
+record that a kernel makes for itself must not be nested: see `_ended`.
 """
 
 import inspect
 import linecache
+from collections import namedtuple
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -53,13 +55,13 @@ class Kernel:
             parameters=", ".join(parameters),
             paths=", ".join(leaves),
         )
-        scope = {kind.__name__: kind for kind in parts.values() if is_record(kind)}
+        scope = {kind.__name__: _ended(kind) for kind in parts.values() if is_record(kind)}
         scope |= {"__name__": function.__module__, "tl": tl, "body": triton.jit(function)}
         # Triton reads a function's source, which `inspect` looks for in this cache.
         file = f"<{function.__module__}.{function.__name__}>"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         exec(compile(source, file, "exec"), scope)
-        scope["entry"] = jit(scope[function.__name__])
+        self.entry = scope["entry"] = jit(scope[function.__name__])
         self._launch = scope["launch"]
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
@@ -74,6 +76,16 @@ def _walk(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield from _walk(inspect.get_annotations(kind), f"{prefix}{name}.")
 
 
+def _ended(record: Any) -> type:
+    """The record with a constant as its last field, for Triton 3.6.
+
+    That release fills in a function's arguments leaf by leaf, constants last, and works out a
+    tuple's type only when one of its own leaves is set. Without this field, the constants of a
+    nested record would read as None inside a branch or a loop.
+    """
+    return namedtuple(record.__name__, [*record._fields, "END"])
+
+
 def _declaration(path: str, kind: Any) -> str:
     return f"{path.replace('.', '_')}: {_ANNOTATIONS.get(kind, 'tl.tensor')}"
 
@@ -81,7 +93,7 @@ def _declaration(path: str, kind: Any) -> str:
 def _rebuilt(fields: dict[str, Any], prefix: str = "") -> str:
     """The expressions that make these fields from the entry point's parameters."""
     return ", ".join(
-        f"{kind.__name__}({_rebuilt(inspect.get_annotations(kind), f'{prefix}{name}_')})"
+        f"{kind.__name__}({_rebuilt(inspect.get_annotations(kind), f'{prefix}{name}_')}, END=None)"
         if is_record(kind)
         else prefix + name
         for name, kind in fields.items()
