@@ -16,8 +16,8 @@ class Inner(NamedTuple):
 
 
 class Outer(NamedTuple):
-    out: tl.tensor
     inner: Inner
+    out: tl.tensor
 
 
 @triton.jit
@@ -30,9 +30,10 @@ def check(outer: Outer) -> None:
 def branches(outer: Outer) -> None:
     if outer.inner.size > 0:
         check(outer)
+    check(outer)
 
 
-def test_a_nested_field_keeps_its_type_and_value_inside_a_branch():
+def test_a_nested_field_keeps_its_type_and_value_after_a_branch():
     from triton.backends.compiler import GPUTarget
 
     from fastreg._kernels.triton.launch import kernel

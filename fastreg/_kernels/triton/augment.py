@@ -5,6 +5,7 @@ source, and its partner's too if the image is mixed, so nothing is stored in bet
 draw does nothing is skipped at run time. The formulas are those of csrc/common/augment.h.
 """
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -15,22 +16,9 @@ from fastreg._kernels.triton.epilogue import philox
 from fastreg._kernels.triton.launch import DEVICE, Array, block, ceil_div, kernel, store, widen
 from fastreg.reference._augment_params import COLUMN, NEUTRAL
 
-# Where each field starts in a row of the table of draws.
-TOP = tl.constexpr(COLUMN["top"])
-LEFT = tl.constexpr(COLUMN["left"])
-FLIP = tl.constexpr(COLUMN["flip"])
-ANGLE = tl.constexpr(COLUMN["angle"])
-TRANSLATE = tl.constexpr(COLUMN["translate"])
-SCALE = tl.constexpr(COLUMN["scale"])
-BRIGHTNESS = tl.constexpr(COLUMN["brightness"])
-CONTRAST = tl.constexpr(COLUMN["contrast"])
-SATURATION = tl.constexpr(COLUMN["saturation"])
-HUE = tl.constexpr(COLUMN["hue"])
-NOISE = tl.constexpr(COLUMN["noise"])
-ERASE = tl.constexpr(COLUMN["erase"])
-CUTOUT = tl.constexpr(COLUMN["cutout"])
-CUTMIX = tl.constexpr(COLUMN["cutmix"])
-MIXUP = tl.constexpr(COLUMN["mixup"])
+# Where each field starts in a row of the table of draws. Triton checks each global at each launch,
+# so these are one.
+STARTS = tl.constexpr(SimpleNamespace(**COLUMN))
 WIDTH = tl.constexpr(len(NEUTRAL))
 PARTS = tl.constexpr(16)  # programs that share an image's mean
 
@@ -66,6 +54,12 @@ class Planes(NamedTuple):
 
 
 @triton.jit
+def _drawn(draw: Array, FIELD: tl.constexpr) -> tl.tensor:
+    """A field's first value in a row of the table. With `draw + 1` it is the second."""
+    return tl.load(draw + getattr(STARTS.value, FIELD))
+
+
+@triton.jit
 def _size(source: Source) -> tl.tuple:
     """The output's height and width, in 32 bits, which divide sooner."""
     return source.height.to(tl.int32), source.width.to(tl.int32)
@@ -95,8 +89,8 @@ def _tap(source: Source, planes: Planes, y: tl.tensor, x: tl.tensor) -> tl.tuple
     draw = source.draws + planes.image * WIDTH
     height, width = _size(source)
     valid = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-    y += tl.floor(tl.load(draw + TOP))
-    x = tl.floor(tl.load(draw + LEFT)) + tl.where(tl.load(draw + FLIP) != 0, width - 1 - x, x)
+    y += tl.floor(_drawn(draw, "top"))
+    x = tl.floor(_drawn(draw, "left")) + tl.where(_drawn(draw, "flip") != 0, width - 1 - x, x)
     valid &= (y >= 0) & (y < source.source_height) & (x >= 0) & (x < source.source_width)
     row = tl.where(valid, y, 0).to(tl.int64)
     pixel = row * source.source_width + tl.where(valid, x, 0).to(tl.int64)
@@ -149,10 +143,10 @@ def _blend(p: tl.tuple, other: tl.tensor, factor: tl.tensor) -> tl.tuple:
 def _brightened(source: Source, planes: Planes, y: tl.tensor, x: tl.tensor) -> tl.tuple:
     """Every step that comes before contrast."""
     draw = source.draws + planes.image * WIDTH
-    angle = tl.load(draw + ANGLE) * 0.017453292519943295
-    scale = tl.load(draw + SCALE)
-    shift_x = tl.load(draw + TRANSLATE)
-    shift_y = tl.load(draw + TRANSLATE + 1)
+    angle = _drawn(draw, "angle") * 0.017453292519943295
+    scale = _drawn(draw, "scale")
+    shift_x = _drawn(draw, "translate")
+    shift_y = _drawn(draw + 1, "translate")
     if (angle != 0) | (scale != 1) | (shift_x != 0) | (shift_y != 0):
         height, width = _size(source)
         centre_y = (height - 1) * 0.5
@@ -170,7 +164,7 @@ def _brightened(source: Source, planes: Planes, y: tl.tensor, x: tl.tensor) -> t
         p = _towards(upper, lower, v - row)
     else:
         p = _tap(source, planes, y, x)
-    return _blend(p, 0.0, tl.load(draw + BRIGHTNESS))
+    return _blend(p, 0.0, _drawn(draw, "brightness"))
 
 
 @triton.jit
@@ -205,13 +199,12 @@ def _add_noise(p: tl.tuple, sigma: tl.tensor, words: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _inside(box: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return (
-        (y >= tl.load(box))
-        & (x >= tl.load(box + 1))
-        & (y < tl.load(box + 2))
-        & (x < tl.load(box + 3))
-    )
+def _inside(draw: Array, BOX: tl.constexpr, y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    top = _drawn(draw, BOX)
+    left = _drawn(draw + 1, BOX)
+    bottom = _drawn(draw + 2, BOX)
+    right = _drawn(draw + 3, BOX)
+    return (y >= top) & (x >= left) & (y < bottom) & (x < right)
 
 
 @triton.jit
@@ -224,15 +217,15 @@ def _normalized(call: Augment, grey_sums: Array, planes: Planes, pixel: tl.tenso
     p = _brightened(call.source, planes, y, x)
     if call.source.CHANNELS != 0:
         parts = tl.load(grey_sums + planes.image * PARTS + tl.arange(0, PARTS))
-        p = _blend(p, tl.sum(parts) / (height * width), tl.load(draw + CONTRAST))
+        p = _blend(p, tl.sum(parts) / (height * width), _drawn(draw, "contrast"))
     if call.source.CHANNELS == 3:
-        p = _blend(p, _grey(p, 3), tl.load(draw + SATURATION))
-        if tl.load(draw + HUE) != 0:
-            p = _rotate_hue(p, tl.load(draw + HUE))
-    if tl.load(draw + NOISE) != 0:
+        p = _blend(p, _grey(p, 3), _drawn(draw, "saturation"))
+        if _drawn(draw, "hue") != 0:
+            p = _rotate_hue(p, _drawn(draw, "hue"))
+    if _drawn(draw, "noise") != 0:
         words = philox(call.noise_key, planes.first // 4, planes.image * height * width + pixel)
-        p = _add_noise(p, tl.load(draw + NOISE), words)
-    erased = _inside(draw + ERASE, y, x) | _inside(draw + CUTOUT, y, x)
+        p = _add_noise(p, _drawn(draw, "noise"), words)
+    erased = _inside(draw, "erase", y, x) | _inside(draw, "cutout", y, x)
     found = ()
     for k in tl.static_range(4):
         c = tl.minimum(planes.first + k, _channels(call.source) - 1)
@@ -246,7 +239,7 @@ def _grey_sums_kernel(source: Source, grey_sums: Array, BLOCK: tl.constexpr) -> 
     image = tl.program_id(0).to(tl.int64) // PARTS
     part = tl.program_id(0) % PARTS
     height, width = _size(source)
-    has_contrast = tl.load(source.draws + image * WIDTH + CONTRAST) != 1
+    has_contrast = _drawn(source.draws + image * WIDTH, "contrast") != 1
     start = tl.where(has_contrast, part * BLOCK, height * width)
     lanes = tl.zeros((BLOCK,), tl.float32)
     while start < height * width:
@@ -269,8 +262,8 @@ def _augment_kernel(call: Augment, grey_sums: Array, BLOCK: tl.constexpr) -> Non
 
     p = _normalized(call, grey_sums, Planes(image, first), pixel)
     draw = call.source.draws + image * WIDTH
-    share = tl.load(draw + MIXUP)
-    cut = _inside(draw + CUTMIX, pixel // width, pixel % width)
+    share = _drawn(draw, "mixup")
+    cut = _inside(draw, "cutmix", pixel // width, pixel % width)
     if (share != 1) | (tl.max(cut.to(tl.int32)) > 0):
         partner = (image + call.batch_size - 1) % call.batch_size
         other = _normalized(call, grey_sums, Planes(partner, first), pixel)

@@ -5,6 +5,8 @@ apply it. With d = x - mean, as in csrc/common/batch_norm.h:
 
     z  = d * gain + shift
     dx = g * gain + d * tilt + offset
+
+The table's rows are the mean, gain and shift, and in a backward pass the tilt and offset too.
 """
 
 from typing import NamedTuple
@@ -25,9 +27,6 @@ from fastreg._kernels.triton.epilogue import (
     through_mask,
 )
 from fastreg._kernels.triton.launch import DEVICE, Array, arithmetic, kernel, load, store
-
-# The rows of the table. A forward pass has the first three.
-MEAN, GAIN, SHIFT, TILT, OFFSET = map(tl.constexpr, range(5))
 
 
 class Batch(NamedTuple):
@@ -267,9 +266,9 @@ def _row(table: Array, ROW: tl.constexpr, pack: tl.tensor, axis: Axis) -> tl.ten
 @triton.jit
 def _look_up(table: Array, batch: Batch, pack: tl.tensor) -> Coefficients:
     return Coefficients(
-        mean=_row(table, MEAN, pack, batch.channels),
-        gain=_row(table, GAIN, pack, batch.channels),
-        shift=_row(table, SHIFT, pack, batch.channels),
+        mean=_row(table, 0, pack, batch.channels),
+        gain=_row(table, 1, pack, batch.channels),
+        shift=_row(table, 2, pack, batch.channels),
         path=path_of_packs(pack, batch.epilogue, table.dtype.element_ty),
     )
 
@@ -391,8 +390,9 @@ def _input_gradient_kernel(
                 store(grad.residual, i, at.valid, g)
             g *= k.path * k.gain
             if TRAINING:  # in eval mode a gradient depends on no other, not even on a NaN
-                tilt = _row(table, TILT, pack, batch.channels)
-                g += d * tilt + _row(table, OFFSET, pack, batch.channels)
+                tilt = _row(table, 3, pack, batch.channels)
+                offset = _row(table, 4, pack, batch.channels)
+                g += d * tilt + offset
             store(grad.x, i, at.valid, g)
 
 

@@ -31,7 +31,7 @@ class _Pointer:
 
 def pointer(address: int, dtype_name: str) -> Array:
     dtype = getattr(torch, dtype_name)
-    if not INTERPRETED:
+    if not INTERPRETED.value:
         return _Pointer(address, dtype)
     # The interpreter wants a tensor, but uses only its address.
     return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
@@ -54,7 +54,7 @@ def ceil_div(a: int, b: int) -> int:
 
 def block(size: int, needed: int) -> int:
     """`size` on a GPU. The interpreter pays for each program, so it takes fewer and larger ones."""
-    return int(min(triton.next_power_of_2(needed), 16 * size)) if INTERPRETED else size
+    return int(min(triton.next_power_of_2(needed), 16 * size)) if INTERPRETED.value else size
 
 
 def arithmetic(array: Array) -> tl.dtype:

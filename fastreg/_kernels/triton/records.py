@@ -8,7 +8,7 @@ by an entry point that is written here. For `kernel(x: Array, axis: Axis)` that 
         body(x, Axis(axis_size, axis_stride, axis_LIE, END=None))
 
     def launch(grid, x, axis):
-        entry[grid](x, axis.size, axis.stride, axis.LIE)
+        entry.run(x, axis.size, axis.stride, axis.LIE, grid=grid, warmup=False)
 
 A field of type `int` is an int64, and a `float` is a float64. Inside a kernel, pass a record on as
 it is: Triton turns its `tl.constexpr` fields into tensors when it is assigned to a variable. A
@@ -32,7 +32,7 @@ def {name}({leaves}) -> None:
     body({records})
 
 def launch(grid, {parameters}):
-    entry[grid]({paths})
+    entry.run({paths}, grid=grid, warmup=False)
 """
 
 
@@ -81,7 +81,7 @@ def _ended(record: Any) -> type:
 
     That release fills in a function's arguments leaf by leaf, constants last, and works out a
     tuple's type only when one of its own leaves is set. Without this field, the constants of a
-    nested record would read as None inside a branch or a loop.
+    nested record would read as None after a branch or a loop.
     """
     return namedtuple(record.__name__, [*record._fields, "END"])
 
