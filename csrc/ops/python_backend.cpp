@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "ops/backends.h"
+#include "ops/epilogue.h"
 
 namespace fastreg::ops {
 namespace python_backend {
@@ -28,13 +29,15 @@ py::object pointer(Array array) {
 
 py::object axis(Axis a) { return launchers.attr("axis")(a.size, a.stride); }
 
-// One of the launchers' named tuples. Python matches a keyword by its address if it is interned,
-// and else by comparing strings.
+// Python compares interned strings by their addresses, as when it matches keywords.
+py::str interned(const char* text) {
+  return py::reinterpret_steal<py::str>(PyUnicode_InternFromString(text));
+}
+
+// One of the launchers' named tuples.
 py::object record(const char* type, std::initializer_list<py::arg_v> fields) {
   py::dict keywords;
-  for (const py::arg_v& field : fields) {
-    keywords[py::reinterpret_steal<py::str>(PyUnicode_InternFromString(field.name))] = field.value;
-  }
+  for (const py::arg_v& field : fields) keywords[interned(field.name)] = field.value;
   return launchers.attr(type)(**keywords);
 }
 
@@ -44,8 +47,8 @@ py::object epilogue(const Arguments& a, bool drops) {
   const Threshold threshold(a.mask.p);
   return record(
       "Epilogue",
-      {"ACTIVATION"_a = static_cast<int>(a.activation.kind), "slope"_a = a.activation.slope,
-       "mask"_a = pointer(a.mask.bits, "uint8"), "DROPS"_a = drops,
+      {"ACTIVATION"_a = interned(Epilogue::kNames[a.activation.kind].data()),
+       "slope"_a = a.activation.slope, "mask"_a = pointer(a.mask.bits, "uint8"), "DROPS"_a = drops,
        "key"_a = pointer(a.mask.key, "int64"), "high"_a = threshold.high, "low"_a = threshold.low,
        "scale"_a = keep_scale(a.mask.p), "path"_a = pointer(a.path.uniform, "float32"),
        "samples"_a = axis(a.path.samples), "path_p"_a = a.path.p, "path_scale"_a = a.path.scale});

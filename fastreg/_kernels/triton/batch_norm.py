@@ -18,7 +18,6 @@ import triton.language as tl
 from fastreg._kernels.triton import channels
 from fastreg._kernels.triton.channels import Axis, Channels, Elements, Matrix, Tiling, Totals
 from fastreg._kernels.triton.epilogue import (
-    NONE,
     Epilogue,
     activate_and_drop,
     path_of_elements,
@@ -320,7 +319,7 @@ def _gradient(batch: Batch, grad_y: Array, at: Elements, k: Coefficients) -> tl.
     """d, and the gradient of the activation's input."""
     d = _centred(batch, at, k)
     g = through_mask(load(grad_y, at.i, at.valid, d.dtype), at, batch.epilogue)
-    if batch.epilogue.ACTIVATION != NONE:
+    if batch.epilogue.ACTIVATION != "none":
         z = _activation_input(d, batch, at, k)
         g = through_activation(g, z, batch.epilogue.slope, batch.epilogue.ACTIVATION)
     return d, g

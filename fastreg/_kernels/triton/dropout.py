@@ -8,7 +8,6 @@ import triton.language as tl
 from fastreg._kernels.triton import channels
 from fastreg._kernels.triton.channels import Axis, Elements, Tiling, Totals
 from fastreg._kernels.triton.epilogue import (
-    NONE,
     Epilogue,
     activate_and_drop,
     path_of_elements,
@@ -69,7 +68,7 @@ class DropoutBackward(NamedTuple):
 def _backward(call: DropoutBackward, at: Elements, bias: tl.tensor, path: tl.tensor) -> tl.tensor:
     """Stores the gradient of x, and returns it unrounded."""
     g = through_mask(path * load(call.grad_y, at.i, at.valid, path.dtype), at, call.epilogue)
-    if call.epilogue.ACTIVATION != NONE:
+    if call.epilogue.ACTIVATION != "none":
         z = load(call.x, at.i, at.valid, g.dtype) + bias
         g = through_activation(g, z, call.epilogue.slope, call.epilogue.ACTIVATION)
     store(call.grad_x, at.i, at.valid, g)

@@ -8,7 +8,6 @@ import triton.language as tl
 from fastreg._kernels.triton.channels import Axis, Elements, along
 from fastreg._kernels.triton.launch import Array
 
-NONE, RELU, RELU6, LEAKY_RELU, SILU, GELU, GELU_TANH, HARDSWISH = map(tl.constexpr, range(8))
 # (1 + tanh(u)) / 2 = sigmoid(2u), and for GELU 2u = z * (LINEAR + CUBIC * z^2).
 LINEAR = tl.constexpr(1.5957691216057308)
 CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
@@ -17,7 +16,7 @@ CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 class Epilogue(NamedTuple):
     """The Activation, Mask and DropPath of csrc/common/backend.h."""
 
-    ACTIVATION: tl.constexpr
+    ACTIVATION: tl.constexpr  # its name
     slope: float
     mask: Array
     DROPS: tl.constexpr  # elements are multiplied by their bits, which a forward pass draws
@@ -33,7 +32,7 @@ class Epilogue(NamedTuple):
 
 @triton.jit
 def _sigmoid_of(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    logit = z if ACTIVATION == SILU else z * (z * z * CUBIC + LINEAR)
+    logit = z if ACTIVATION == "silu" else z * (z * z * CUBIC + LINEAR)
     return 1 / (1 + tl.exp(-logit))
 
 
@@ -44,22 +43,22 @@ def _normal_cdf(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _closed(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    return (z <= 0) | (z >= 6) if ACTIVATION == RELU6 else z <= 0
+    return (z <= 0) | (z >= 6) if ACTIVATION == "relu6" else z <= 0
 
 
 @triton.jit
 def _activate(z: tl.tensor, slope: tl.float64, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == RELU:
+    if ACTIVATION == "relu":
         z = tl.where(z < 0, 0, z)
-    elif ACTIVATION == RELU6:
+    elif ACTIVATION == "relu6":
         z = tl.where(z < 0, 0, tl.where(z > 6, 6, z))
-    elif ACTIVATION == LEAKY_RELU:
+    elif ACTIVATION == "leaky_relu":
         z = tl.where(z > 0, z, z * tl.full((), slope, z.dtype))
-    elif ACTIVATION == HARDSWISH:
+    elif ACTIVATION == "hardswish":
         z *= tl.where(z < -3, 0, tl.where(z > 3, 6, z + 3)) * (1 / 6)
-    elif ACTIVATION == GELU:
+    elif ACTIVATION == "gelu":
         z *= _normal_cdf(z)
-    elif ACTIVATION != NONE:
+    elif ACTIVATION != "none":
         z *= _sigmoid_of(z, ACTIVATION)
     return z
 
@@ -68,17 +67,17 @@ def _activate(z: tl.tensor, slope: tl.float64, ACTIVATION: tl.constexpr) -> tl.t
 def through_activation(
     g: tl.tensor, z: tl.tensor, slope: tl.float64, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
-    if ACTIVATION == RELU or ACTIVATION == RELU6:
+    if ACTIVATION == "relu" or ACTIVATION == "relu6":
         g = tl.where(_closed(z, ACTIVATION), 0, g)
-    elif ACTIVATION == LEAKY_RELU:
+    elif ACTIVATION == "leaky_relu":
         g = tl.where(z > 0, g, g * tl.full((), slope, z.dtype))
-    elif ACTIVATION == HARDSWISH:
+    elif ACTIVATION == "hardswish":
         g = tl.where(z <= -3, 0, tl.where(z >= 3, g, g * (z * (1 / 3) + 0.5)))
-    elif ACTIVATION == GELU:
+    elif ACTIVATION == "gelu":
         g *= _normal_cdf(z) + z * 0.3989422804014327 * tl.exp(z * z * -0.5)
     else:
         s = _sigmoid_of(z, ACTIVATION)
-        rate = z if ACTIVATION == SILU else z * (z * z * (3 * CUBIC) + LINEAR)
+        rate = z if ACTIVATION == "silu" else z * (z * z * (3 * CUBIC) + LINEAR)
         g *= s * (1 + rate * (1 - s))
     return g
 
@@ -134,7 +133,7 @@ def activate_and_drop(z: tl.tensor, at: Elements, epilogue: Epilogue) -> tl.tens
         if epilogue.DROPS:
             kept = _draw(at.pack, epilogue)
             y = _drop(y, kept, epilogue.scale)
-        if epilogue.ACTIVATION == RELU or epilogue.ACTIVATION == RELU6:
+        if epilogue.ACTIVATION == "relu" or epilogue.ACTIVATION == "relu6":
             kept = tl.where(_closed(z, epilogue.ACTIVATION), False, kept)
         _store_bits(epilogue.mask, at, kept)
     return y
