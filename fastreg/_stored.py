@@ -45,7 +45,8 @@ def _positional_batch_norm(x: Tensor, *values: Any) -> Tensor:
         running_mean running_var batches weight bias residual training momentum eps dim_order
         activation slope p path_p scale_by_keep generator group ranks
     """
-    return fused(x, **dict(zip(names.split(), values, strict=True)))
+    y: Tensor = fused(x, **dict(zip(names.split(), values, strict=True)))
+    return y
 
 
 # Where each object was in release 0.2.2.
