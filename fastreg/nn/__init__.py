@@ -22,12 +22,9 @@ __all__ = [
     "to_torch",
 ]
 
-# Pickles name these classes by this package, wherever they are defined.
-for _class in (
-    *(BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm),
-    *(Dropout, DropPath, _PlainDropPath, NormAct, _PlainNormAct),
-):
-    _class.__module__ = __name__
+# Pickles name these by this package, as fastreg/_stored.py has them do for the public classes.
+_PlainDropPath.__module__ = __name__
+_PlainNormAct.__module__ = __name__
 
 register_quantized_forms()
 
