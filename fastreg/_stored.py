@@ -122,5 +122,5 @@ def _blank_maker(kind: Any) -> type:
 
 def _complete_state(kind: Any, added: Callable[[], State]) -> None:
     """Supply the entries that `kind`'s state has gained, where an older pickle lacks them."""
-    restore = getattr(kind, "__setstate__", lambda self, state: vars(self).update(state))
+    restore = getattr(kind, "__setstate__", lambda self, state: self.__dict__.update(state))
     kind.__setstate__ = lambda self, state: restore(self, added() | state)

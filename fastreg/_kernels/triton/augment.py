@@ -62,7 +62,7 @@ def _drawn(draw: Array, FIELD: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _size(source: Source) -> tl.tuple:
     """The output's height and width, in 32 bits, which divide sooner."""
-    return source.height.to(tl.int32), source.width.to(tl.int32)
+    return tl.cast(source.height, tl.int32), tl.cast(source.width, tl.int32)
 
 
 @triton.jit
@@ -94,7 +94,7 @@ def _tap(source: Source, planes: Planes, y: tl.tensor, x: tl.tensor) -> tl.tuple
     valid &= (y >= 0) & (y < source.source_height) & (x >= 0) & (x < source.source_width)
     row = tl.where(valid, y, 0).to(tl.int64)
     pixel = row * source.source_width + tl.where(valid, x, 0).to(tl.int64)
-    pixels = source.source_height.to(tl.int64) * source.source_width
+    pixels = tl.cast(source.source_height, tl.int64) * source.source_width
     found = ()
     for k in tl.static_range(4):
         c = planes.first + k

@@ -122,7 +122,7 @@ def _put(rows: Array, at: Channels, values: tl.tuple) -> None:
 @triton.jit
 def _pivot(x: Array, matrix: Matrix, c: tl.tensor, valid: tl.tensor, A: tl.constexpr) -> tl.tensor:
     """The median of three samples of each channel. Sums around it lose nothing to a large mean."""
-    rows = matrix.rows.to(tl.int64)
+    rows = tl.cast(matrix.rows, tl.int64)
     start = c * matrix.inner
     a = load(x, start + rows // 6 * matrix.row + matrix.inner * 3 // 11, valid, A)
     b = load(x, start + rows // 2 * matrix.row + matrix.inner * 5 // 11, valid, A)
@@ -165,9 +165,8 @@ def _gain_and_shift(norm: Norm, at: Channels, mean_low: tl.tensor, invstd: tl.te
 
 @triton.jit
 def _own_count(matrix: Matrix, at: Channels) -> tl.tensor:
-    return tl.zeros(at.c.shape, tl.float64) + matrix.rows.to(tl.float64) * matrix.inner.to(
-        tl.float64
-    )
+    count = tl.cast(matrix.rows, tl.float64) * tl.cast(matrix.inner, tl.float64)
+    return tl.zeros(at.c.shape, tl.float64) + count
 
 
 @triton.jit

@@ -100,7 +100,8 @@ def _draw(pack: tl.tensor, epilogue: Epilogue) -> tl.tensor:
     """The rule of csrc/common/philox.h."""
     w0, w1, w2, w3 = philox(epilogue.key, 0, pack)
     dither = ((w0 ^ w1 ^ w2 ^ w3) & 0xFFFF).to(tl.int32)
-    threshold = epilogue.high.to(tl.int32) + (dither < epilogue.low.to(tl.int32)).to(tl.int32)
+    carry = dither < tl.cast(epilogue.low, tl.int32)
+    threshold = tl.cast(epilogue.high, tl.int32) + carry.to(tl.int32)
     lane = tl.arange(0, 8)[None, :]
     word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
     return tl.where(lane % 2 == 0, word & 0xFFFF, word >> 16).to(tl.int32) >= threshold

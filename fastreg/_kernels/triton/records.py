@@ -55,7 +55,7 @@ class Kernel:
             parameters=", ".join(parameters),
             paths=", ".join(leaves),
         )
-        scope = {kind.__name__: _ended(kind) for kind in parts.values() if is_record(kind)}
+        scope: dict[str, Any] = {t.__name__: _ended(t) for t in parts.values() if is_record(t)}
         scope |= {"__name__": function.__module__, "tl": tl, "body": triton.jit(function)}
         # Triton reads a function's source, which `inspect` looks for in this cache.
         file = f"<{function.__module__}.{function.__name__}>"
