@@ -24,21 +24,28 @@ IMAGES = {
     "mobilenet_v3_large": 16,
     "efficientnet_b0": 16,
 }
-TEXT = {"encoder": 16, "bert": 16, "gpt2": 16}
-WIDTH, HEADS, LAYERS = 256, 4, 4
+# The batch size on a CPU, the length, the width, the heads and the layers.
+TEXT = {
+    "encoder": (8, 256, 384, 12, 6),
+    "bert": (4, 128, 768, 12, 12),
+    "gpt2": (4, 512, 256, 4, 4),
+}
 
 
-def build(name, batch, side, length):
+def build(name, scale, tiny):
     if name in IMAGES:
         models = pytest.importorskip("torchvision.models")
-        return getattr(models, name)(), torch.randn(batch, 3, side, side)
+        shape = (2, 3, 32, 32) if tiny else (IMAGES[name] * scale, 3, 224, 224)
+        return getattr(models, name)(), torch.randn(shape)
+    batch, length, width, heads, layers = (2, 8, 32, 4, 2) if tiny else TEXT[name]
+    batch *= scale
     if name == "encoder":
-        layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, batch_first=True)
-        return nn.TransformerEncoder(layer, LAYERS), torch.randn(batch, length, WIDTH)
+        layer = nn.TransformerEncoderLayer(width, heads, 4 * width, batch_first=True)
+        return nn.TransformerEncoder(layer, layers), torch.randn(batch, length, width)
     library = pytest.importorskip("transformers")
-    sizes = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": LAYERS}
+    sizes = {"hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": layers}
     if name == "bert":
-        model = library.BertModel(library.BertConfig(**sizes, intermediate_size=4 * WIDTH))
+        model = library.BertModel(library.BertConfig(**sizes, intermediate_size=4 * width))
     else:
         model = library.GPT2Model(library.GPT2Config(**sizes, use_cache=False))
     return model, torch.randint(30000, (batch, length))
@@ -65,17 +72,18 @@ class Step:
 def test_step(race, pytestconfig, case):
     option, (name, _, layout) = pytestconfig.option, case.partition("-")
     gpu = option.gpu and not option.rehearse
-    sizes = (2, 32, 8) if option.rehearse else ((IMAGES | TEXT)[name] * (8 if gpu else 1), 224, 128)
     torch.compiler.reset()
     torch.manual_seed(0)
-    model, x = (t.to("cuda" if gpu else "cpu") for t in build(name, *sizes))
+    model, x = (
+        t.to("cuda" if gpu else "cpu") for t in build(name, 8 if gpu else 1, option.rehearse)
+    )
     if layout == "nhwc":
         model, x = (t.to(memory_format=torch.channels_last) for t in (model, x))
     ours = Step(model, x, backend, fastreg.optim.SGD)
     peers = {"eager": Step(model, x, None, torch.optim.SGD)}
     if not option.no_compile:
         peers["compile"] = Step(model, x, "inductor", torch.optim.SGD)
-    row = race("training step", ours, peers, rounds=7)
+    row = race("training step", ours, peers, rounds=5)
     steps = {"ours": ours, **peers}
     held = {f"Held, {name}": allocated(step.forward, gpu)[0] for name, step in steps.items()}
     peaks = {f"Peak, {name}": allocated(step, gpu)[1] for name, step in steps.items()}
