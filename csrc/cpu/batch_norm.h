@@ -122,9 +122,12 @@ void with_epilogue(const BatchNorm& a, bool plain, bool shortcut, F f) {
 }
 
 inline Plan plan(const BatchNorm& a, bool two_passes) {
+  // A gate after a residual has bits only if there is a backward pass. The plan sets the order of
+  // the sums, so it must be the same without one.
+  const bool may_have_bits = a.mask.bits || (a.activation.is_gate() && a.residual);
   return Plan(a.numel, a.channels,
               {.two_passes = two_passes,
-               .mask = a.mask.bits != nullptr,
+               .mask = may_have_bits,
                .path = a.path.uniform != nullptr,
                .costly = a.activation.is_curve()});
 }
