@@ -24,10 +24,11 @@ SIMULATED = ["emulator", "emulator-grid", "interpreter"]
 
 
 def default():
+    """What this machine runs by itself. A lower instruction set would need a build of its own."""
     if not torch.cuda.is_available():
-        return [*CPU, "reference"]
+        return [CPU[0], "reference"]
     load.has_gpu_kernels()
-    return [*CPU, *({load.gpu_choice.name} - {"reference"}), "reference"]
+    return [CPU[0], *({load.gpu_choice.name} - {"reference"}), "reference"]
 
 
 @functools.cache

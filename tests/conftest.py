@@ -1,5 +1,6 @@
 """One contract, run on every back end that this machine has, or on those that --backends names."""
 
+import importlib
 import os
 
 import pytest
@@ -37,6 +38,28 @@ FIXTURES = {
 def pytest_addoption(parser):
     known = ", ".join([*backends.CPU, "reference", *backends.GPU, *backends.SIMULATED])
     parser.addoption("--backends", help=f"run only the tests of these, comma-separated: {known}")
+    parser.addoption(
+        "--require-imports",
+        action="store_true",
+        help="fail the tests that would be skipped for a missing package",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs in parallel, unless -n says otherwise. A selection from it does not."""
+    option = config.option
+    has_default_marks = option.markexpr in config.getini("addopts")
+    is_whole = has_default_marks and not (option.file_or_dir or option.keyword or option.backends)
+    is_worker = hasattr(config, "workerinput")
+    if is_whole and not is_worker and getattr(option, "numprocesses", 0) is None:
+        option.numprocesses = "auto"
+        option.maxprocesses = option.maxprocesses or 4
+        option.dist = "worksteal"
+        # Each worker has two threads, so that the kernels share their work out. Idle threads that
+        # spin would starve the other workers.
+        os.environ.setdefault("OMP_NUM_THREADS", "2")
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def chosen(config):
@@ -47,6 +70,8 @@ def chosen(config):
 def pytest_configure(config):
     if "interpreter" in (config.getoption("--backends") or ""):
         os.environ["TRITON_INTERPRET"] = "1"
+    if config.getoption("--require-imports"):
+        pytest.importorskip = lambda name, **_: importlib.import_module(name)
 
 
 def pytest_generate_tests(metafunc):

@@ -29,7 +29,9 @@ def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     assert capsys.readouterr().out.count("WRONG") == 3 * (1 + torch.cuda.is_available())
 
 
-@pytest.mark.parametrize("options", [[], ["--stock"]], ids=["fastreg", "stock"])
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(["--stock"], marks=pytest.mark.ci)], ids=["fastreg", "stock"]
+)
 def test_mlp_learns_the_digits(options):
     result = python(ROOT / "examples/mlp.py", *options)
     assert float(re.search(r"accuracy ([\d.]+)%", result.stdout)[1]) > 95, result.stderr
@@ -71,11 +73,13 @@ def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     exec("\n".join(blocks), {"__name__": "docs"})
 
 
+@pytest.mark.ci
 def test_convnet_learns_the_digits():
     result = python(ROOT / "examples/convnet.py")
     assert float(re.search(r"accuracy ([\d.]+)%", result.stdout)[1]) > 95, result.stderr
 
 
+@pytest.mark.ci
 def test_torchrun_example():
     command = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += ["--nproc-per-node=2", ROOT / "examples/distributed.py"]
@@ -84,6 +88,7 @@ def test_torchrun_example():
     assert float(re.search(r"accuracy ([\d.]+)%", result.stdout)[1]) > 95
 
 
+@pytest.mark.ci
 def test_overfitting_shows_all_three_regimes(tmp_path):
     result = python(ROOT / "examples/overfitting.py", "--sets", 2, cwd=tmp_path)
     underfit, overfit, regularised = map(float, re.findall(r"loss ([\d.]+)", result.stdout))

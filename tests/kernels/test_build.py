@@ -47,12 +47,14 @@ def links(folder):
     )
 
 
+@pytest.mark.ci
 def test_eight_processes_build_once(machine, tmp_path):
     processes = [start(machine) for _ in range(8)]
     assert [process.wait() for process in processes] == [0] * 8
     assert links(tmp_path) == 1
 
 
+@pytest.mark.ci
 def test_a_killed_build_does_not_block_the_next(machine, tmp_path):
     (tmp_path / "hang").touch()
     process = start(machine)
@@ -66,6 +68,7 @@ def test_a_killed_build_does_not_block_the_next(machine, tmp_path):
     assert not [path for path in (tmp_path / "a $ca'che").iterdir() if path.is_dir()]
 
 
+@pytest.mark.ci
 def test_another_torch_rebuilds_and_the_same_one_does_not(machine, tmp_path):
     first, second = (python("-c", RUN, **machine) for _ in range(2))
     assert ("compiling" in first.stderr, second.returncode, second.stderr) == (True, 0, "")
@@ -74,6 +77,7 @@ def test_another_torch_rebuilds_and_the_same_one_does_not(machine, tmp_path):
     assert (upgraded.returncode, links(tmp_path)) == (0, 2)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("damage", ["truncated", "zeroed", "unloadable"])
 def test_a_damaged_library_is_built_again(machine, tmp_path, damage):
     assert python("-c", RUN, **machine).returncode == 0
@@ -112,6 +116,7 @@ def test_the_file_name_follows_the_sources_and_the_isa(tmp_path):
     assert len({build.cpu(isa).file_name()[-19:] for isa in build.ISA_FLAGS}) == 3
 
 
+@pytest.mark.ci
 def test_errors_name_the_cause_and_the_way_out(machine, tmp_path):
     (tmp_path / "fail").touch()
     for change, cause in (
@@ -140,6 +145,7 @@ def test_import_stays_light():
     assert not imported & heavy
 
 
+@pytest.mark.ci
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="nothing lower")
 def test_aten_cpu_capability_lowers_the_isa():
     assert (
