@@ -157,7 +157,7 @@ class Effects:
 
 
 def _written_arguments(node: Node, name: str) -> list[Any] | None:
-    """The arguments that a call may write to. None unless a schema or a list here vouches for it."""
+    """The arguments that a call may write to. None unless a schema or a list vouches for it."""
     if node.target is torch.nn.functional.batch_norm:
         given = by_name(node, inspect.signature(node.target).parameters)
         return [given["running_mean"], given["running_var"]]

@@ -35,6 +35,10 @@ def torchvision_path(x, p, rows=True):
     return x * noise
 
 
+def own_norm(x, module):
+    return fastreg.batch_norm(x, module.running_mean, module.running_var, training=True)
+
+
 class Program(nn.Module):
     """Statements over the inputs x and r, and this module's members. The last is returned."""
 
@@ -188,7 +192,7 @@ TRAPS = {
     "y = m.bn(x); s = m.bn.running_mean * 1; y.relu(), s": "bn",
     "y = m.bn(x); z = m.bn(r); y.relu(), z": "bn | bn",
     "s = m.conv(r); y = m.bn(x) + s; s.zero_(); y.relu(), s": "bn add",
-    "y = m.bn(x); z = fastreg.batch_norm(r, m.bn.running_mean, m.bn.running_var, training=True); y.relu(), z": "bn | bn",
+    "y = m.bn(x); z = own_norm(r, m.bn); y.relu(), z": "bn | bn",
     "y = m.bn(x); torch.neg(r.detach(), out=x.detach()); y.relu()": "bn",
     "y = m.bn(x); with torch.no_grad(): z = y.relu(); z": "bn",
     "y = m.conv(x); with torch.no_grad(): F.dropout(y, inplace=True); y": "",
