@@ -8,8 +8,8 @@
 
 #include "common/activation.h"
 #include "common/augment.h"
+#include "common/optimizer.h"
 #include "common/philox.h"
-#include "common/sgd.h"
 
 namespace fastreg {
 
@@ -163,22 +163,27 @@ struct BatchNormBackward : BatchNorm {
   FASTREG_INLINE bool needs_sums() const { return training || grad_weight || grad_bias; }
 };
 
-struct SgdTensor {
-  int64_t numel;
-  int64_t row;  // elements in a max-norm row; 0 if there is no limit
+struct StepTensor {
+  int64_t numel;  // may be zero, since an empty tensor's steps are counted too
+  int64_t row;    // elements in a max-norm row; 0 if there is no limit
   Array param;
-  void* grad;           // of param's dtype
-  void* buffer;         // likewise; null without momentum
-  float* compensation;  // null unless 16-bit with Kahan summation
-  bool first;           // the buffer is uninitialised
-  const SgdOptions* options;
+  void* grad;                  // of param's dtype
+  void* moments[kMaxMoments];  // likewise, or see kWideMoments; null if not in use
+  float* compensation;         // null unless 16-bit with Kahan summation
+  float* step_count;           // if the rule counts steps; incremented before the update
+  bool first;                  // the moments are uninitialised
+  const StepOptions* options;
+
+  template <class Rule>
+  const typename Rule::Options& options_of() const {
+    return static_cast<const typename Rule::Options&>(*options);
+  }
 };
 
 // No two arrays overlap.
-struct SgdStep {
-  std::span<const SgdTensor> tensors;
-  const float* grad_scale;  // if present, gradients are divided by it in place
-  const float* found_inf;   // if present and not zero, nothing is changed
+struct OptimizerStep {
+  std::span<const StepTensor> tensors;
+  Scaling scaling;
 };
 
 // Crop, flip, warp, colour, noise, erase, mix with the image before, normalise. No array is
@@ -251,7 +256,7 @@ struct Backend {
   void (*dropout_backward)(const DropoutBackward&, Context&);
   void (*batch_norm_forward)(const BatchNormForward&, Context&);
   void (*batch_norm_backward)(const BatchNormBackward&, Context&);
-  void (*sgd_step)(const SgdStep&, Context&);
+  void (*sgd_step)(const OptimizerStep&, Context&);
   void (*augment)(const Augment&, Context&);
   void (*attention_forward)(const AttentionForward&, Context&);
   void (*attention_backward)(const AttentionBackward&, Context&);

@@ -9,7 +9,7 @@ void dropout_forward(const DropoutForward&, Context&);
 void dropout_backward(const DropoutBackward&, Context&);
 void batch_norm_forward(const BatchNormForward&, Context&);
 void batch_norm_backward(const BatchNormBackward&, Context&);
-void sgd_step(const SgdStep&, Context&);
+void sgd_step(const OptimizerStep&, Context&);
 void augment(const Augment&, Context&);
 void attention_forward(const AttentionForward&, Context&);
 void attention_backward(const AttentionBackward&, Context&);

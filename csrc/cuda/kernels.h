@@ -9,7 +9,7 @@ void dropout_forward(const DropoutForward&, Context&);
 void dropout_backward(const DropoutBackward&, Context&);
 void batch_norm_forward(const BatchNormForward&, Context&);
 void batch_norm_backward(const BatchNormBackward&, Context&);
-void sgd_step(const SgdStep&, Context&);
+void sgd_step(const OptimizerStep&, Context&);
 
 }  // namespace fastreg::cuda
 

@@ -4,10 +4,9 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include <bit>
-
 #include "ops/backends.h"
 #include "ops/epilogue.h"
+#include "ops/optimizer_table.h"
 
 namespace fastreg::ops {
 namespace python_backend {
@@ -115,38 +114,15 @@ void batch_norm_backward(const BatchNormBackward& a, Context&) {
               "grad_bias"_a = pointer(a.grad_bias)}));
 }
 
-// One row of 64-bit words for each tensor: the columns of fastreg/_kernels/triton/sgd.py.
-void sgd_step(const SgdStep& a, Context&) {
-  const auto address = [](const void* p) { return reinterpret_cast<int64_t>(p); };
-  const auto bits = [](double x) { return std::bit_cast<int64_t>(x); };
-  std::vector<int64_t> table;
-  for (const SgdTensor& t : a.tensors) {
-    const SgdOptions& o = *t.options;
-    table.insert(table.end(), {0,
-                               address(t.param.data),
-                               address(t.grad),
-                               address(t.buffer),
-                               address(t.compensation),
-                               address(o.stored_lr),
-                               t.numel,
-                               t.row,
-                               static_cast<int64_t>(t.param.dtype),
-                               t.first,
-                               o.nesterov,
-                               o.maximize,
-                               o.decoupled,
-                               o.proximal,
-                               bits(o.lr),
-                               bits(o.momentum),
-                               bits(o.dampening),
-                               bits(o.weight_decay),
-                               bits(o.l1),
-                               bits(o.max_norm)});
-  }
+void step_in_python(const char* name, const WordTable& table, const Scaling& scaling) {
   const py::gil_scoped_acquire gil;
-  launchers.attr("sgd_step")(
-      py::bytes(reinterpret_cast<const char*>(table.data()), table.size() * 8),
-      pointer(a.grad_scale, "float32"), pointer(a.found_inf, "float32"));
+  launchers.attr(name)(py::arg("words") = table.to_python(),
+                       py::arg("grad_scale") = pointer(scaling.grad_scale, "float32"),
+                       py::arg("found_inf") = pointer(scaling.found_inf, "float32"));
+}
+
+void sgd_step(const OptimizerStep& a, Context&) {
+  step_in_python("sgd_step", step_table<Sgd>(a), a.scaling);
 }
 
 void augment(const Augment& a, Context&) {

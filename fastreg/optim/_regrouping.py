@@ -7,7 +7,8 @@ position, so `param_groups` notes in its groups which ones have moved, and from 
 from collections import Counter, defaultdict
 from typing import Any
 
-Group = dict[str, Any]
+from fastreg.optim._options import Group
+
 # A group's role, and each newcomer's index in it, former role and former index.
 Moves = tuple[str, tuple[tuple[int, str, int], ...]]
 # A parameter's group, and its index in it.

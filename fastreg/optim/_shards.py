@@ -2,26 +2,30 @@
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fastreg._kernels import load
-from fastreg.reference._sgd import SgdOptions
+from fastreg.optim._scaling import Scaling
 
-Pending = list[tuple[Any, SgdOptions]]
+# Parameters that are yet to be stepped, each with its group's options.
+Pending = list[tuple[Any, Any]]
 
 
 def step_shards(
-    pending: Pending, state: dict[Tensor, Any], grad_scale: Tensor | None, found_inf: Tensor | None
+    kernel: Callable[..., Pending],
+    pending: Pending,
+    state: dict[Tensor, Any],
+    scaling: Scaling | None,
 ) -> Pending:
     """Step the DTensors that need no communication, and return the other parameters."""
     module = sys.modules.get("torch.distributed.tensor")  # slow to import
-    if module is None or load.extension is None:
+    if module is None:
         return pending
     rest, owners, local_state = [], {}, {}
-    shards: dict[int, tuple[list[Tensor], SgdOptions]] = {}  # by group
+    shards: dict[int, tuple[list[Tensor], Any]] = {}  # by group
     for param, options in pending:
         tensors: dict[str, Any] = {
             k: t for k, t in state.get(param, {}).items() if isinstance(t, Tensor)
@@ -37,7 +41,7 @@ def step_shards(
 
     groups = list(shards.values())
     try:
-        uncovered = load.extension.sgd_step(groups, local_state, grad_scale, found_inf)
+        uncovered = kernel(groups, local_state, scaling, lambda _: None)  # all are checked
         rest += [(owners.pop(shard), options) for shard, options in uncovered]
     finally:  # a Ctrl-C during the kernels is raised as they return, when the weights have moved
         for shard, param in owners.items():
@@ -55,7 +59,7 @@ def _record(kind: Any, param: Any, shards: dict[str, Tensor], state: dict[Tensor
             )
 
 
-def _is_local(kind: type, param: Any, options: SgdOptions, others: list[Any]) -> bool:
+def _is_local(kind: type, param: Any, options: Any, others: list[Any]) -> bool:
     """Whether the gradient and state are cut as the parameter is, and no max-norm row is cut."""
     if not all(isinstance(t, kind) for t in (param, *others)):
         return False

@@ -91,7 +91,7 @@ def test_every_loop_over_whole_packs_moves_16_bytes_at_a_time(kernels_code, kern
 
 def test_the_loops_of_sgd_move_16_bytes_at_a_time(kernels_code):
     """For each of three dtypes, one loop steps whole packs and one scales them."""
-    without_doubles = [name for name in kernels_code if re.search("sgd_kernel.*Lb0", name)]
+    without_doubles = [name for name in kernels_code if re.search("step_kernel.*Sgd.*Lb0", name)]
     assert len(without_doubles) == 2
     for name in without_doubles:
         assert main_loops(kernels_code[name]).count(MAPS) == 6, name

@@ -18,7 +18,7 @@ MAIN_LOOPS = {
     "batch_norm._apply_kernel": True,
     "batch_norm._gradient_sums_kernel": False,
     "batch_norm._input_gradient_kernel": True,
-    "sgd._update_kernel": True,
+    "optimizer._update_kernel": True,
 }
 
 

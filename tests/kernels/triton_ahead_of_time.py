@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 import fastreg
 from fastreg._kernels import load
 from fastreg._kernels import triton as launchers
-from fastreg._kernels.triton import augment, batch_norm, channels, dropout, sgd
+from fastreg._kernels.triton import augment, batch_norm, channels, dropout, optimizer, tensor_table
 from tests.support import split_batch_norm
 
 kind, architecture = sys.argv[1:]
@@ -28,7 +28,7 @@ triton.runtime.driver.set_active(
         get_current_stream=lambda _: 0,
     )
 )
-for module in augment, batch_norm, channels, sgd:
+for module in augment, batch_norm, channels, tensor_table:
     module.DEVICE = "cpu"
 load.extension.use_python_backend("cpu", launchers)
 
@@ -84,9 +84,9 @@ def corners():
         )
         y = fastreg.dropout(y, 0, activation=activation)
         fastreg.drop_path(y, 0.5).sum().backward()
-        optimizer = fastreg.optim.SGD([x], max_norm=1)
-        optimizer.grad_scale, optimizer.found_inf = torch.ones(()), torch.zeros(())
-        optimizer.step()
+        scaled = fastreg.optim.SGD([x], max_norm=1)
+        scaled.grad_scale, scaled.found_inf = torch.ones(()), torch.zeros(())
+        scaled.step()
     split_batch_norm([x.detach(), x.detach()], [x.detach(), x.detach()])
     fastreg.Augment(dtype=torch.bfloat16)(torch.ones(2, 5, 4, 6, dtype=torch.float16))
 
@@ -99,7 +99,7 @@ recompiled = list(compiled.values())[len(main) :]
 corners()
 defined = [
     f"{module.__name__.split('.')[-1]}.{name}"
-    for module in (augment, batch_norm, dropout, sgd)
+    for module in (augment, batch_norm, dropout, optimizer)
     for name in vars(module)
     if name.endswith("_kernel")
 ]

@@ -5,7 +5,7 @@ csrc/ops/python_backend.cpp calls these, with everything checked, dense and allo
 
 import torch
 
-from fastreg._kernels.triton import augment, batch_norm, dropout, sgd
+from fastreg._kernels.triton import augment, batch_norm, dropout, optimizer
 from fastreg._kernels.triton.augment import Augment, Source
 from fastreg._kernels.triton.batch_norm import (
     Batch,
@@ -44,5 +44,5 @@ dropout_forward = torch._disable_dynamo(dropout.forward)
 dropout_backward = torch._disable_dynamo(dropout.backward)
 batch_norm_forward = torch._disable_dynamo(batch_norm.forward)
 batch_norm_backward = torch._disable_dynamo(batch_norm.backward)
-sgd_step = torch._disable_dynamo(sgd.step)
+sgd_step = torch._disable_dynamo(optimizer.sgd_step)
 apply_augment = torch._disable_dynamo(augment.apply)
