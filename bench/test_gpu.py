@@ -4,15 +4,19 @@ import pytest
 import torch
 
 from bench.cases import (
+    ADAMW_MODELS,
     MEAN,
     MODELS,
     STD,
     TRAINING_RECIPE,
+    adamw_families,
     batch_norm,
     cases,
     dtypes,
     empty,
     epilogues,
+    race_adamw,
+    race_adamw_bf16,
     race_sgd,
     regularizers,
     weights_of,
@@ -82,6 +86,22 @@ def test_small_batch_norm(race_op, make, clock, shape, layout, dtype):
 @clocks
 def test_sgd(race, make, clock, model, extras):
     race_sgd(race, weights_of(model, device=make([1], "nchw", None).device), extras, clock)
+
+
+def adamw_weights(make, model, dtype):
+    return [make(shape, "nchw", dtype).normal_(0, 0.03) for shape in ADAMW_MODELS[model]]
+
+
+@pytest.mark.parametrize("model", ADAMW_MODELS)
+@adamw_families
+@clocks
+def test_adamw(race, make, clock, model, family, extras):
+    race_adamw(race, adamw_weights(make, model, torch.float32), family, extras, clock)
+
+
+@pytest.mark.parametrize("model", ADAMW_MODELS)
+def test_adamw_bf16(race, make, model):
+    race_adamw_bf16(race, adamw_weights(make, model, torch.bfloat16))
 
 
 @pytest.mark.parametrize("name", ["dropout", "BN", "BN + ReLU", "BN + add + ReLU"])

@@ -1,4 +1,4 @@
-"""The optimizer, and the example's whole training step."""
+"""The optimizers, and the example's whole training step."""
 
 import importlib
 from functools import partial
@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.cases import MODELS, race_sgd, regularizers, weights_of
+from bench.cases import (
+    ADAMW_MODELS,
+    MODELS,
+    adamw_families,
+    race_adamw,
+    race_adamw_bf16,
+    race_sgd,
+    regularizers,
+    weights_of,
+)
 from fastreg import _workloads
 
 
@@ -21,8 +30,19 @@ def test_sgd(race, model, extras):
 def test_sgd_bf16(race, model):
     """With Kahan summation, which stock lacks. Its fused CPU step is wrong in 16 bits: no peer."""
     weights = weights_of(model, torch.bfloat16)
-    step = partial(_workloads.sgd, weights)
+    step = partial(_workloads.optimizer_step, "SGD", weights)
     race("SGD, bfloat16", step(True), {"eager": step(False)}, 9 * sum(w.nbytes for w in weights))
+
+
+@pytest.mark.parametrize("model", ADAMW_MODELS)
+@adamw_families
+def test_adamw(race, model, family, extras):
+    race_adamw(race, weights_of(model), family, extras)
+
+
+@pytest.mark.parametrize("model", ADAMW_MODELS)
+def test_adamw_bf16(race, model):
+    race_adamw_bf16(race, weights_of(model, torch.bfloat16))
 
 
 def test_mlp_step(race, monkeypatch, request):

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -94,11 +95,18 @@ def _cases(device: str) -> Iterator[tuple[str, float, Call, Sequence[Call]]]:
         torch.randn(shape, device=device) * 0.05 for shape in [(256, 784), (256,), (10, 256), (10,)]
     ]
     extras: dict[str, Any]
-    for name, extras in ("momentum + L2", {}), ("L1 + max-norm too", {"l1": 1e-3, "max_norm": 1.0}):
-        ours = _workloads.sgd(weights, True, **extras)
-        error = _error(ours(), _workloads.sgd(weights, False, **extras)())
-        stock = [_workloads.sgd(weights, False, **extras, fused=fused) for fused in (False, True)]
-        yield f"SGD, {name}, MLP", error, ours, stock
+    for kind, name, extras in (
+        ("SGD", "momentum + L2", {}),
+        ("SGD", "L1 + max-norm too", {"l1": 1e-3, "max_norm": 1.0}),
+        # Adam's first step hides a gradient's size, unless eps is of that size too.
+        ("AdamW", "weight decay", {"eps": 1e-2}),
+        ("AdamW", "clipping too", {"eps": 1e-2, "max_grad_norm": 1.0}),
+    ):
+        step = partial(_workloads.optimizer_step, kind, weights, **extras)
+        ours = step(ours=True)
+        error = _error(ours(), step(ours=False)())
+        stock = [step(ours=False, fused=fused) for fused in (None, True)]
+        yield f"{kind}, {name}, MLP", error, ours, stock
 
 
 def _times(calls: Sequence[Call], device: str) -> list[float]:
@@ -160,7 +168,7 @@ def main() -> int:
             print(f"cuda: built {nvcc.find_or_build()}")
         return 0
     results = [_check(device) for device in devices]
-    print("\nPyTorch is eager mode, and for SGD the faster of the default and fused=True.")
+    print("\nPyTorch is eager mode, and for an optimizer the faster of its default and fused=True.")
     return int(not all(results))
 
 

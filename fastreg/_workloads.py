@@ -14,6 +14,11 @@ import fastreg
 
 Call = Callable[[], object]
 
+_USUAL: dict[str, dict[str, Any]] = {
+    "SGD": {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4},
+    "AdamW": {"lr": 1e-3, "weight_decay": 1e-2},
+}
+
 
 @dataclass
 class Op:
@@ -87,18 +92,29 @@ def _leaf(x: Tensor, seed: int) -> Tensor:
     return _like(x, seed).requires_grad_()
 
 
-def sgd(
-    weights: Sequence[Tensor], ours: bool, l1: float = 0, max_norm: float | None = None, **how: Any
-) -> Callable[[], Sequence[Tensor]]:
-    """A step with momentum and L2 on a copy of `weights`. Stock adds L1 and max-norm by hand."""
-    params = [torch.nn.Parameter(w.detach().clone()) for w in weights]
+def _parameters(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """A copy of `weights`, and the gradients that it has been given."""
+    params: list[Tensor] = [torch.nn.Parameter(w.detach().clone()) for w in weights]
     grads = [_like(w, seed) * 0.01 for seed, w in enumerate(weights)]
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad
+    return params, grads
+
+
+def optimizer_step(
+    kind: str,
+    weights: Sequence[Tensor],
+    ours: bool,
+    l1: float = 0,
+    max_norm: float | None = None,
+    max_grad_norm: float | None = None,
+    **how: Any,
+) -> Callable[[], Sequence[Tensor]]:
+    """A step on a copy of `weights`. Stock clips, and adds L1 and max-norm, by hand."""
+    params, grads = _parameters(weights)
     if ours:
-        how.update(l1=l1, max_norm=max_norm)
-    kind = fastreg.optim.SGD if ours else torch.optim.SGD
-    optimizer = kind(params, lr=0.01, momentum=0.9, weight_decay=1e-4, **how)
+        how.update(l1=l1, max_norm=max_norm, max_grad_norm=max_grad_norm)
+    optimizer = getattr(fastreg.optim if ours else torch.optim, kind)(params, **_USUAL[kind] | how)
 
     def step() -> Sequence[Tensor]:
         optimizer.step()
@@ -106,14 +122,33 @@ def sgd(
 
     @torch.no_grad()
     def by_hand() -> Sequence[Tensor]:
-        torch._foreach_add_(grads, torch._foreach_sign(params), alpha=l1)  # type: ignore[arg-type]
+        if max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(params, max_grad_norm)
+        if l1:
+            torch._foreach_add_(grads, torch._foreach_sign(params), alpha=l1)
         optimizer.step()
-        for param in params:
-            if max_norm is not None and param.dim() > 1:
-                param.renorm_(2, 0, max_norm)
+        if max_norm is not None:
+            for param in params:
+                if param.dim() > 1:
+                    param.renorm_(2, 0, max_norm)
         return params
 
-    return step if ours or not (l1 or max_norm) else by_hand
+    return step if ours or not (l1 or max_norm or max_grad_norm) else by_hand
+
+
+def master_weights_step(weights: Sequence[Tensor], **how: Any) -> Call:
+    """Stock's accurate AdamW for 16-bit weights: a fused step on float32 copies, and the casts."""
+    params, grads = _parameters(weights)
+    masters, wide_grads = _parameters([w.float() for w in weights])
+    optimizer = torch.optim.AdamW(masters, **_USUAL["AdamW"] | how, fused=True)
+
+    @torch.no_grad()
+    def step() -> None:
+        torch._foreach_copy_(wide_grads, grads)
+        optimizer.step()
+        torch._foreach_copy_(params, masters)
+
+    return step
 
 
 def seconds(call: Call, repeats: int, device: str = "cpu") -> float:

@@ -60,7 +60,7 @@ stage() {
       for tool in memcheck racecheck synccheck; do
         PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" $tool "${tests[@]}" "${too_slow[@]}" \
           --backends "$cuda,$cuda-grid" --hypothesis-profile brief \
-          -k "test_matches_float64 or test_max_norm or (test_every_plan and bfloat16)"
+          -k "test_matches_float64 or test_max_norm or test_the_norm_of or (test_every_plan and bfloat16)"
       done ;;
     huge) "${tests[@]}" "${too_slow[@]}" -m slow --backends "$cuda,$triton" ;;
     bench-compile) benchmark -k "(relu- or add-) and ((nhwc and bf16) or (f32 and not nhwc))" ;;

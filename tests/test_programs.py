@@ -17,7 +17,7 @@ from tests.support import ROOT, python
 def test_self_check():
     result = python("-m", "fastreg")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" ok ") >= 6
+    assert result.stdout.count(" ok ") >= 8
 
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):

@@ -14,6 +14,7 @@ FAMILIES = {
     layers.batch_norm: 8,
     attention.attention: 3,
     training.sgd: 3,
+    training.adamw: 3,
     training.compiled: 1,
     training.early_stopping: 0.3,
     augment.augment: 2,

@@ -1,4 +1,4 @@
-"""The optimizer, the compile back end and early stopping."""
+"""The optimizers, the compile back end and early stopping."""
 
 import copy
 import itertools
@@ -33,20 +33,34 @@ def _parameter_shapes(draw):
 
 
 def sgd(draw):
+    options = {"momentum": 0.9 * draw.flag("momentum", 0.7)}
+    options["weight_decay"] = 1e-4 * draw.flag("l2", 0.6)
+    if options["momentum"]:
+        options |= draw.pick({"": {}, "nesterov": {"nesterov": True}, "damped": {"dampening": 0.1}})
+    decoupled = bool(options["weight_decay"]) and draw.flag("decoupled", 0.2)
+    return _optimizer(draw, "SGD", options, decoupled)
+
+
+def adamw(draw):
+    options = {"weight_decay": 1e-2 * draw.flag("decay", 0.8), "amsgrad": draw.flag("amsgrad", 0.2)}
+    return _optimizer(draw, "AdamW", options)
+
+
+def _optimizer(draw, kind, options, decoupled=False):
+    """`decoupled` is SGD's option, which stock lacks."""
     shapes, dtype = _parameter_shapes(draw), draw.dtype()
     layouts = [
         draw.pick({"": "contiguous", word: "channels_last"}, [4, 1])
         for word in ("nhwc", "grad_nhwc")
     ]
-    options = {"lr": 1e-3, "momentum": 0.9 * draw.flag("momentum", 0.7)}
-    options |= {"weight_decay": 1e-4 * draw.flag("l2", 0.6), "maximize": draw.flag("maximize", 0.1)}
-    if options["momentum"]:
-        options |= draw.pick({"": {}, "nesterov": {"nesterov": True}, "damped": {"dampening": 0.1}})
-    decoupled = bool(options["weight_decay"]) and draw.flag("decoupled", 0.2)
+    options |= {"lr": 1e-3, "maximize": draw.flag("maximize", 0.1)}
+    clips = draw.flag("clip")
     l1_mode, limit = draw.pick([None, "penalty", "proximal"], [4, 1, 1]), draw.flag("max_norm")
     kahan = dtype.itemsize != 2 or not draw.flag("no_kahan")
     own = {"l1": 1e-5 * bool(l1_mode), "l1_mode": l1_mode or "penalty", "kahan": kahan}
-    own |= {"max_norm": 1.0 if limit else None, "decoupled_weight_decay": decoupled}
+    own |= {"max_norm": 1.0 if limit else None, "max_grad_norm": 1.0 if clips else None}
+    if decoupled:
+        own["decoupled_weight_decay"] = True
 
     def parameters():
         torch.manual_seed(0)
@@ -61,12 +75,14 @@ def sgd(draw):
     def stock(**how):
         params = list(parameters())
         grads, matrices = [p.grad for p in params], [p for p in params if p.dim() > 1]
-        optimizer = torch.optim.SGD(
+        optimizer = getattr(torch.optim, kind)(
             params, **options | ({"weight_decay": 0} if decoupled else {}), **how
         )
 
         @torch.no_grad()
         def step():
+            if clips:
+                nn.utils.clip_grad_norm_(params, 1.0)
             if l1_mode == "penalty":
                 torch._foreach_add_(grads, torch._foreach_sign(params), alpha=1e-5)
             if decoupled:
@@ -84,7 +100,7 @@ def sgd(draw):
         # torch's fused step is wrong in 16 bits, and for a gradient in another layout.
         if dtype.itemsize > 2 and layouts[0] == layouts[1]:
             peers["fused"] = stock(fused=True)
-        return Race(fastreg.optim.SGD(parameters(), **options, **own).step, peers)
+        return Race(getattr(fastreg.optim, kind)(parameters(), **options, **own).step, peers)
 
     return build
 

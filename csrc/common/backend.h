@@ -186,6 +186,18 @@ struct OptimizerStep {
   Scaling scaling;
 };
 
+struct Gradient {
+  int64_t numel;
+  Array array;
+};
+
+// The Euclidean norm of all elements together. It is summed in a fixed order, and does not
+// overflow.
+struct GradNorm {
+  std::span<const Gradient> tensors;
+  double* norm;
+};
+
 // Crop, flip, warp, colour, noise, erase, mix with the image before, normalise. No array is
 // float64.
 struct Augment {
@@ -257,6 +269,8 @@ struct Backend {
   void (*batch_norm_forward)(const BatchNormForward&, Context&);
   void (*batch_norm_backward)(const BatchNormBackward&, Context&);
   void (*sgd_step)(const OptimizerStep&, Context&);
+  void (*adamw_step)(const OptimizerStep&, Context&);
+  void (*grad_norm)(const GradNorm&, Context&);
   void (*augment)(const Augment&, Context&);
   void (*attention_forward)(const AttentionForward&, Context&);
   void (*attention_backward)(const AttentionBackward&, Context&);

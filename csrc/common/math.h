@@ -27,6 +27,7 @@ struct ScalarMath {
   static FASTREG_INLINE V larger(V a, V b) { return a > b ? a : b; }
   static FASTREG_INLINE V smaller(V a, V b) { return a < b ? a : b; }
   static FASTREG_INLINE V divide(V a, V b) { return a / b; }
+  static FASTREG_INLINE V sqrt(V x) { return std::sqrt(x); }
   static FASTREG_INLINE V exp(V x) { return std::exp(x); }
   static FASTREG_INLINE V normal_cdf(V z) {
     return fma(std::erf(z * V(kSqrtHalf)), V(0.5), V(0.5));

@@ -1,7 +1,7 @@
 // The update of one weight, for any rule.
 //
 // A rule turns a gradient into the direction in which to move, with the help of its moments. All
-// else is shared: scaling, the regularizers and Kahan summation. A rule is a struct of
+// else is shared: scaling, clipping, the regularizers and Kahan summation. A rule is a struct of
 //   Options         StepOptions, with the rule's own settings
 //   Corrections     what it derives from a tensor's step count
 //   Formula<V>      uses(k), whether moment k is there, and direction(gradient, moments)
@@ -40,8 +40,19 @@ struct StepOptions {
 struct Scaling {
   const float* grad_scale;  // gradients are divided by it in place
   const float* found_inf;   // if it is not zero, nothing is changed
+  const double* grad_norm;  // of all gradients, unscaled. If it is not finite, nothing is changed
+  double max_grad_norm;
 
-  FASTREG_INLINE bool skips() const { return found_inf && *found_inf != 0; }
+  FASTREG_INLINE bool skips() const {
+    return (found_inf && *found_inf != 0) || (grad_norm && !(*grad_norm < HUGE_VAL));
+  }
+
+  // The factor of torch's clip_grad_norm_. The rule gets it, and the gradients in memory do not.
+  FASTREG_INLINE double clip() const {
+    if (!grad_norm) return 1;
+    const double factor = max_grad_norm / (*grad_norm + 1e-6);
+    return factor < 1 ? factor : 1;
+  }
 };
 
 // The next two round a float to a 16-bit type's precision, ties to even, in float arithmetic: they
@@ -93,7 +104,7 @@ struct WeightUpdate {
   static FASTREG_INLINE bool is_common(const typename Rule::Options& o, bool first,
                                        const Scaling& scaling) {
     return Rule::is_common(o, first) && !o.decoupled && !o.proximal && !o.maximize &&
-           !scaling.grad_scale;
+           !scaling.grad_scale && !scaling.grad_norm;
   }
 
   // `first`: the moments hold nothing yet.
@@ -101,7 +112,7 @@ struct WeightUpdate {
                               typename Rule::Corrections corrections, const Scaling& scaling)
       : formula(o, first, corrections),
         lr(o.lr.get()),
-        gain(o.maximize ? -1 : 1),
+        gain(scaling.clip() * (o.maximize ? -1 : 1)),
         l2(o.decoupled ? 0 : o.weight_decay),
         decay(o.decoupled ? o.weight_decay : 0),
         l1(o.proximal ? 0 : o.l1),

@@ -8,6 +8,8 @@ const fastreg::Backend fastreg_backend{
     .batch_norm_forward = batch_norm_forward,
     .batch_norm_backward = batch_norm_backward,
     .sgd_step = sgd_step,
+    .adamw_step = adamw_step,
+    .grad_norm = grad_norm,
     .augment = augment,
     .attention_forward = attention_forward,
     .attention_backward = attention_backward,

@@ -1,4 +1,5 @@
 // One optimizer step over many tensors. The rules share this file, and so max-norm's loops.
+#include "common/adamw.h"
 #include "common/sgd.h"
 #include "cpu/channels.h"
 #include "cpu/kernels.h"
@@ -222,5 +223,6 @@ void step(const OptimizerStep& a) {
 }  // namespace
 
 void sgd_step(const OptimizerStep& a, Context&) { step<Sgd>(a); }
+void adamw_step(const OptimizerStep& a, Context&) { step<AdamW>(a); }
 
 }  // namespace fastreg::cpu

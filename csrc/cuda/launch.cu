@@ -42,4 +42,5 @@ const Device& current_device() {
 using namespace fastreg::cuda;
 
 const fastreg::Backend fastreg_backend{dropout_forward,     dropout_backward, batch_norm_forward,
-                                       batch_norm_backward, sgd_step,         nullptr};
+                                       batch_norm_backward, sgd_step,         adamw_step,
+                                       grad_norm,           nullptr};

@@ -26,6 +26,16 @@ struct Math<float> : ScalarMath<float> {
 #endif
   }
 
+  // To an ulp, likewise.
+  static FASTREG_INLINE float sqrt(float x) {
+#ifdef __CUDA_ARCH__
+    asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return std::sqrt(x);
+#endif
+  }
+
   // Half the instructions of erf, for the same absolute error.
   static FASTREG_INLINE float normal_cdf(float z) {
     const float tail = exp2(log2_normal_tail(std::fabs(z)));

@@ -1,16 +1,10 @@
 #include "ops/optimizer.h"
 
 #include <ATen/MemoryOverlap.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/variable.h>
 
 namespace fastreg::ops {
 namespace optimizer_op {
-
-bool is_plain(const Tensor& t) {
-  return !t.defined() || (t.layout() == at::kStrided && !t.is_nested() && !t.is_neg() &&
-                          !t._is_zerotensor() && !at::isTensorSubclassLike(t));
-}
 
 bool limits_norm(const StepParameter& p) {
   return std::isfinite(p.group->options->max_norm) && p.param.dim() >= 2;
@@ -22,12 +16,26 @@ bool compensates(const StepParameter& p) {
 
 bool lacks_moments(const StepParameter& p) { return p.group->moments && !p.state[0].defined(); }
 
+// A count and the moments that it corrects come together, or the next step would be far off.
+void check_count(const StepRule& rule, const StepParameter& p) {
+  const Tensor& count = p.state[kStepCount];
+  for (const int slot : {0, 1}) {
+    const auto [has, lacks] = count.defined() ? std::pair<int, int>(kStepCount, slot)
+                                              : std::pair<int, int>(slot, kStepCount);
+    TORCH_CHECK(p.state[slot].defined() == count.defined(), rule.name, ": a parameter's state has ",
+                rule.keys[has], " but no ", rule.keys[lacks]);
+  }
+  TORCH_CHECK(!count.defined() || count.numel() == 1, rule.name,
+              ": step must have one element, got shape ", count.sizes());
+}
+
 void check(const StepRule& rule, const StepParameter& p) {
   const Check check{rule.name, p.param};
   check.exactly("a gradient", p.grad, p.param.sym_sizes(), p.param.scalar_type());
   for (int slot = 0; slot < kStepCount; ++slot) {
     if (p.state[slot].defined()) check.shape(rule.keys[slot], p.state[slot], p.param.sym_sizes());
   }
+  if (rule.counts_steps()) check_count(rule, p);
   at::assert_no_internal_overlap(p.param);
   TORCH_CHECK(!p.param.is_inference() || c10::InferenceMode::is_enabled(), check.op,
               ": a parameter made in inference mode cannot be updated outside it");
@@ -70,6 +78,7 @@ class Staged {
       provide(p.state[k], wide ? at::kFloat : w.scalar_type(), !first_);
     }
     if (compensates(p)) provide(p.state[kCompensation], at::kFloat, true);
+    if (rule.counts_steps()) provide_count(p.state[kStepCount]);
   }
 
   StepTensor describe(bool unscales) const {
@@ -100,6 +109,15 @@ class Staged {
       if (zero_if_new) state.zero_();
     } else if (!matches(state, param_, type)) {
       state = matched(state, param_, type);
+    }
+  }
+
+  // On the device, so that a skipped or a captured step counts right.
+  void provide_count(Tensor& count) const {
+    if (!count.defined()) {
+      count = allocate(param_, at::kFloat, {}).zero_();
+    } else if (count.scalar_type() != at::kFloat || count.device() != param_.device()) {
+      count = count.to(param_.device(), at::kFloat);
     }
   }
 
@@ -139,7 +157,9 @@ void launch(const StepRule& rule, std::span<StepParameter* const> parameters,
   const at::Device device = parameters[0]->param.device();
   Scalars scalars(rule.name, device);
   const Scaling scaling{.grad_scale = scalars.place(given.grad_scale),
-                        .found_inf = scalars.place(given.found_inf)};
+                        .found_inf = scalars.place(given.found_inf),
+                        .grad_norm = scalars.place<double>(given.grad_norm),
+                        .max_grad_norm = given.max_grad_norm};
   const bool unscales = given.grad_scale.defined();
 
   std::vector<Staged> staged;
@@ -163,6 +183,13 @@ bool host_decides(std::span<const StepParameter> parameters) {
   });
 }
 
+// A parameter that is listed twice counts two steps, from the first on.
+void continue_state(std::span<const StepParameter> parameters, StepParameter& p) {
+  for (const StepParameter* earlier = parameters.data(); earlier != &p; ++earlier) {
+    if (earlier->param.is_same(p.param)) p.state = earlier->state;
+  }
+}
+
 bool share_memory(std::span<const StepParameter> parameters) {
   std::vector<std::pair<const char*, const char*>> spans;
   spans.reserve((2 + kStateSlots) * parameters.size());
@@ -184,12 +211,14 @@ bool share_memory(std::span<const StepParameter> parameters) {
 
 }  // namespace optimizer_op
 
-bool StepScaling::may_skip() const { return found_inf.defined(); }
+bool StepScaling::may_skip() const { return found_inf.defined() || grad_norm.defined(); }
 
-bool StepScaling::skips() const { return found_inf.defined() && found_inf.is_nonzero(); }
+bool StepScaling::skips() const {
+  return (found_inf.defined() && found_inf.is_nonzero()) ||
+         (grad_norm.defined() && !std::isfinite(grad_norm.item<double>()));
+}
 
 bool kernel_covers(const StepRule& rule, const StepParameter& p) {
-  using optimizer_op::is_plain;
   return find_backend(p.param.device(), rule.kernel) && kernel_dtype(p.param.scalar_type()) &&
          p.grad.scalar_type() == p.param.scalar_type() && is_plain(p.param) && is_plain(p.grad) &&
          std::ranges::all_of(p.state, is_plain);
@@ -217,6 +246,7 @@ bool optimizer_step(const StepRule& rule, std::span<StepParameter> parameters,
       return p->param.device() == device;
     };
     end = together ? std::stable_partition(begin, queue.end(), beside) : begin + 1;
+    if (!together && rule.counts_steps()) continue_state(parameters, **begin);
     launch(rule, {begin, end}, scaling, scaling.may_skip() && !decides_here);
   }
   return true;

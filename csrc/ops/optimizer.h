@@ -1,9 +1,17 @@
 // One optimizer step over many tensors, for any rule.
 #pragma once
 
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include "ops/tensors.h"
 
 namespace fastreg::ops {
+
+// Whether a tensor is absent, or its memory holds its values.
+inline bool is_plain(const Tensor& t) {
+  return !t.defined() || (t.layout() == at::kStrided && !t.is_nested() && !is_lazy(t) &&
+                          !at::isTensorSubclassLike(t));
+}
 
 // A parameter's state is its rule's moments, and then these.
 enum StateSlot { kCompensation = kMaxMoments, kStepCount, kStateSlots };
@@ -37,7 +45,8 @@ struct StepParameter {
 
 // The tensors of a `Scaling`, on any device. Each may be undefined.
 struct StepScaling {
-  Tensor grad_scale, found_inf;
+  Tensor grad_scale, found_inf, grad_norm;
+  double max_grad_norm = HUGE_VAL;
 
   bool may_skip() const;
   bool skips() const;  // waits for the device
@@ -53,5 +62,11 @@ bool keeps_state(const StepParameter& p);
 // skipped; where it has not looked, the kernels do.
 bool optimizer_step(const StepRule& rule, std::span<StepParameter> parameters,
                     const StepScaling& scaling);
+
+// Whether a kernel can take this gradient's norm.
+bool norm_covers(const Tensor& grad);
+
+// For each device, the norm of its gradients together, as a float64 tensor there.
+std::vector<Tensor> grad_norms(std::vector<Tensor> grads);
 
 }  // namespace fastreg::ops

@@ -3,6 +3,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include "common/adamw.h"
 #include "common/sgd.h"
 #include "ops/optimizer.h"
 
@@ -66,11 +67,30 @@ void read_sgd(py::handle from, StepGroup& group) {
   group.starts_from_zero = options.dampening == 0;
 }
 
+constexpr StepRule kAdamW{
+    .name = "fastreg.optim.AdamW",
+    .kernel = &Backend::adamw_step,
+    .keys = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "compensation", "step"},
+    .wide_moments = AdamW::kWideMoments};
+
+// From fastreg.reference.AdamWOptions.
+void read_adamw(py::handle from, StepGroup& group) {
+  AdamW::Options& options = read_shared<AdamW>(from, group);
+  read_setting(field<"beta1">(from), options.beta1, group);
+  read_setting(field<"beta2">(from), options.beta2, group);
+  options.eps = field<"eps">(from).cast<double>();
+  options.amsgrad = field<"amsgrad">(from).cast<bool>();
+  group.moments = options.amsgrad ? 3 : 2;
+  group.starts_from_zero = true;
+}
+
 // From fastreg.optim._scaling.Scaling, or None.
 StepScaling read_scaling(py::handle from) {
   if (from.is_none()) return {};
   return {.grad_scale = tensor_or_undefined(field<"grad_scale">(from)),
-          .found_inf = tensor_or_undefined(field<"found_inf">(from))};
+          .found_inf = tensor_or_undefined(field<"found_inf">(from)),
+          .grad_norm = tensor_or_undefined(field<"grad_norm">(from)),
+          .max_grad_norm = field<"max_grad_norm">(from).cast<double>()};
 }
 
 // Null if the key is absent. A tensor's hash is Python code, in which Ctrl-C can raise.
@@ -177,11 +197,34 @@ class Stepper {
   std::array<py::handle, kStateSlots> keys_;  // never released
 };
 
+// Returns a norm for each device, and the gradients that no kernel covers.
+py::tuple norms_of(const py::list& grads) {
+  HANDLE_TH_ERRORS
+  std::vector<Tensor> tensors;
+  py::list others;
+  for (const py::handle grad : grads) {
+    Tensor tensor = grad.cast<Tensor>();
+    if (norm_covers(tensor)) {
+      tensors.push_back(std::move(tensor));
+    } else {
+      others.append(grad);
+    }
+  }
+  {
+    const py::gil_scoped_release release;
+    tensors = grad_norms(std::move(tensors));
+  }
+  return py::make_tuple(tensors, others);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 }  // namespace optimizer_binding
 
 void define_optimizers(pybind11::module_& module) {
   using namespace optimizer_binding;
   module.def("sgd_step", Stepper(kSgd, read_sgd));
+  module.def("adamw_step", Stepper(kAdamW, read_adamw));
+  module.def("grad_norms", norms_of);
 }
 
 }  // namespace fastreg::ops

@@ -1,10 +1,11 @@
-// A step's tensors and their settings as a table, for fastreg/_kernels/triton/optimizer.py.
+// A step's tensors and their settings as a table, for fastreg/_kernels/triton/tensor_table.py.
 #pragma once
 
 #include <torch/csrc/utils/pybind.h>
 
 #include <bit>
 
+#include "common/adamw.h"
 #include "common/backend.h"
 #include "common/sgd.h"
 
@@ -48,6 +49,18 @@ inline void add_rule_columns(WordTable& table, const StepTensor& t, const Sgd::O
   table.add("nesterov", o.nesterov);
 }
 
+inline void add_rule_columns(WordTable& table, const StepTensor& t, const AdamW::Options& o) {
+  table.add("first_moment", t.moments[0]);
+  table.add("second_moment", t.moments[1]);
+  table.add("largest_moment", t.moments[2]);
+  table.add("step_count", t.step_count);
+  table.add("beta1", o.beta1.value);
+  table.add("stored_beta1", o.beta1.stored);
+  table.add("beta2", o.beta2.value);
+  table.add("stored_beta2", o.beta2.stored);
+  table.add("eps", o.eps);
+}
+
 template <class Rule>
 WordTable step_table(const OptimizerStep& a) {
   WordTable table;
@@ -69,6 +82,17 @@ WordTable step_table(const OptimizerStep& a) {
     table.add("decoupled", o.decoupled);
     table.add("proximal", o.proximal);
     add_rule_columns(table, t, o);
+  }
+  return table;
+}
+
+inline WordTable gradient_table(const GradNorm& a) {
+  WordTable table;
+  for (const Gradient& t : a.tensors) {
+    table.start_row();
+    table.add("numel", t.numel);
+    table.add("dtype", t.array.dtype);
+    table.add("grad", t.array.data);
   }
   return table;
 }

@@ -114,15 +114,24 @@ void batch_norm_backward(const BatchNormBackward& a, Context&) {
               "grad_bias"_a = pointer(a.grad_bias)}));
 }
 
-void step_in_python(const char* name, const WordTable& table, const Scaling& scaling) {
+template <class Rule>
+void optimizer_step(const char* name, const OptimizerStep& a) {
+  const WordTable table = step_table<Rule>(a);
   const py::gil_scoped_acquire gil;
-  launchers.attr(name)(py::arg("words") = table.to_python(),
-                       py::arg("grad_scale") = pointer(scaling.grad_scale, "float32"),
-                       py::arg("found_inf") = pointer(scaling.found_inf, "float32"));
+  const py::object scaling =
+      record("Scaling", {"grad_scale"_a = pointer(a.scaling.grad_scale, "float32"),
+                         "found_inf"_a = pointer(a.scaling.found_inf, "float32"),
+                         "grad_norm"_a = pointer(a.scaling.grad_norm, "float64"),
+                         "max_grad_norm"_a = a.scaling.max_grad_norm});
+  launchers.attr(name)(table.to_python(), scaling);
 }
 
-void sgd_step(const OptimizerStep& a, Context&) {
-  step_in_python("sgd_step", step_table<Sgd>(a), a.scaling);
+void sgd_step(const OptimizerStep& a, Context&) { optimizer_step<Sgd>("sgd_step", a); }
+void adamw_step(const OptimizerStep& a, Context&) { optimizer_step<AdamW>("adamw_step", a); }
+
+void grad_norm(const GradNorm& a, Context&) {
+  const py::gil_scoped_acquire gil;
+  launchers.attr("gradient_norm")(gradient_table(a).to_python(), pointer(a.norm, "float64"));
 }
 
 void augment(const Augment& a, Context&) {
@@ -142,7 +151,8 @@ void augment(const Augment& a, Context&) {
 }
 
 constexpr Backend kBackend{dropout_forward,     dropout_backward, batch_norm_forward,
-                           batch_norm_backward, sgd_step,         augment};
+                           batch_norm_backward, sgd_step,         adamw_step,
+                           grad_norm,           augment};
 
 }  // namespace python_backend
 

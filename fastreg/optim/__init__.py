@@ -1,6 +1,7 @@
-"""SGD with its regularizers in one pass over all parameters."""
+"""SGD and AdamW, with their regularizers and clipping, in one pass over all parameters."""
 
+from fastreg.optim._adamw import AdamW
 from fastreg.optim._groups import param_groups
 from fastreg.optim._sgd import SGD
 
-__all__ = ["SGD", "param_groups"]
+__all__ = ["SGD", "AdamW", "param_groups"]

@@ -1,8 +1,10 @@
-"""What the optimizers share: checks, state, scaling, hooks and loading."""
+"""What the optimizers share: the step, scaling, clipping, hooks and loading."""
 
+import math
+import weakref
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,25 +12,12 @@ from torch.optim import optimizer as _optimizer
 from torch.optim.optimizer import ParamsT
 
 from fastreg._kernels import load
+from fastreg.optim._clipping import LIMIT, find_zero_optimizer, gradients, read_limit, total_norm
 from fastreg.optim._options import Group, check_flags
 from fastreg.optim._regrouping import MOVES, Moves, regroup
+from fastreg.optim._rule import Rule
 from fastreg.optim._scaling import Scaling
 from fastreg.optim._shards import Pending, step_shards
-
-
-class Rule(NamedTuple):
-    """What sets one optimizer apart."""
-
-    name: str
-    read_options: Callable[[Group], Any]  # checks them too, since schedulers and users change them
-    own_options: tuple[str, ...]  # a checkpoint without these is another kind of optimizer's
-    moments: tuple[str, ...]  # the state that has the parameter's shape
-    kernel: str  # a function of the extension
-    reference: Callable[[Tensor, Tensor, dict[str, Any], Any], None]
-
-    @property
-    def op(self) -> str:
-        return f"fastreg.optim.{self.name}"
 
 
 def _saved_state(
@@ -52,8 +41,18 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
     """Steps all parameters in one pass. A subclass gives the rule, and derives from torch's too."""
 
     _rule: ClassVar[Rule]
+    # What holds all parameters, if this optimizer has only one rank's share of them.
+    _whole: "weakref.ref[torch.optim.Optimizer] | None" = None
+    grad_norm: Tensor | None = None
+    """Under `max_grad_norm`, the last step's norm before clipping, as a 0-d float64 tensor."""
 
-    def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self, params: ParamsT, defaults: dict[str, Any], max_grad_norm: float | None
+    ) -> None:
+        if max_grad_norm is not None:
+            defaults[LIMIT] = max_grad_norm
+        if whole := find_zero_optimizer():
+            self._whole = weakref.ref(whole)
         self._check_options(defaults)
         self._moves: dict[int, Moves] = {}
         torch.optim.Optimizer.__init__(self, params, defaults)
@@ -63,20 +62,7 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
         """For a new group: also the flags, which no schedule changes."""
         self._rule.read_options(group)
         check_flags(self._rule.op, group)
-
-    def _check_state(self, param: Tensor, state: dict[str, Any], error: type[Exception]) -> None:
-        for name in (*self._rule.moments, "compensation"):
-            value = state.get(name)
-            if value is None:
-                continue
-            if not isinstance(value, Tensor):
-                kind = type(value).__name__
-                raise TypeError(f"{self._rule.op}: {name} must be a tensor, got {kind}")
-            if value.shape != param.shape:
-                raise error(
-                    f"{self._rule.op}: {name} must have shape {list(param.shape)}, "
-                    f"got {list(value.shape)}"
-                )
+        read_limit(self._rule.op, [group])
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_moves": self._moves}
@@ -94,6 +80,7 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             self._check_options(self.defaults | param_group)
+            read_limit(self._rule.op, [*self.param_groups[:1], self.defaults | param_group])
         super().add_param_group(param_group)
         if MOVES in param_group:
             self._moves[len(self.param_groups) - 1] = param_group.pop(MOVES)
@@ -111,26 +98,35 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
                         f"{rule.op}: the checkpoint is not from an {rule.name} optimizer: "
                         f"its group {k} has no {' and no '.join(missing)}"
                     )
-                groups[k] = {name: ours[name] for name in self.defaults if name in ours} | saved
+                groups[k] = {
+                    name: ours[name] for name in (*self.defaults, LIMIT) if name in ours
+                } | saved
                 self._check_options(self.defaults | groups[k])
+            read_limit(rule.op, groups)
             loaded.update(checkpoint, param_groups=groups)
             for param, state in _saved_state(loaded, self.param_groups):
                 if not torch.nn.parameter.is_lazy(param):
-                    self._check_state(param, state, ValueError)
+                    rule.check_saved_state(param, state)
             return loaded
 
-        def restore_compensation(_: torch.optim.Optimizer) -> None:
-            # torch has cast it to the parameter's dtype, in which it would stall.
-            for param, state in _saved_state(loaded, self.param_groups):
-                if (saved := state.get("compensation")) is not None:
-                    self.state[param]["compensation"] = saved.to(
-                        param.device, torch.float32, copy=True
-                    )
+        def finish(_: torch.optim.Optimizer) -> None:
+            groups = (group for group in self.param_groups for _ in group["params"])
+            for group, (param, saved) in zip(
+                groups, _saved_state(loaded, self.param_groups), strict=True
+            ):
+                # torch has cast these to the parameter's dtype, in which they would stall.
+                for name in rule.float32_state(param, group):
+                    if isinstance(saved.get(name), Tensor):
+                        self.state[param][name] = saved[name].to(
+                            param.device, torch.float32, copy=True
+                        )
+            if LIMIT in self.param_groups[0]:  # for groups that are added later
+                self.defaults[LIMIT] = self.param_groups[0][LIMIT]
 
         # As hooks, these see what the user's own pre-hooks made of the checkpoint.
         with (
             self.register_load_state_dict_pre_hook(complete),
-            self.register_load_state_dict_post_hook(restore_compensation, prepend=True),
+            self.register_load_state_dict_post_hook(finish, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
@@ -189,21 +185,40 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
     def _scaling(self) -> Scaling | None:
         grad_scale = getattr(self, "grad_scale", None)
         found_inf = getattr(self, "found_inf", None)
-        if grad_scale is None and found_inf is None:
+        limit = read_limit(self._rule.op, self.param_groups)
+        self.grad_norm = None if limit is None else self._unscaled_norm(grad_scale)
+        if grad_scale is None and found_inf is None and limit is None:
             return None
-        if not isinstance(found_inf, Tensor):  # GradScaler passes 0 if there are no gradients
-            found_inf = None
-        return Scaling(grad_scale=grad_scale, found_inf=found_inf)
+        return Scaling(
+            grad_scale=grad_scale,
+            # GradScaler passes 0 if there are no gradients.
+            found_inf=found_inf if isinstance(found_inf, Tensor) else None,
+            grad_norm=self.grad_norm,
+            max_grad_norm=limit or math.inf,
+        )
+
+    def _unscaled_norm(self, grad_scale: Tensor | None) -> Tensor:
+        whole = self._whole() if self._whole else None
+        grads = gradients(self._rule.op, (whole or self).param_groups)
+        with torch.set_grad_enabled(self.defaults["differentiable"]):
+            norm = total_norm(grads)
+            return norm if grad_scale is None else norm / grad_scale.to(norm.device).squeeze()
 
     def _check_pending(self, pending: Pending) -> None:
         """For the parameters that the kernels leave, before they step the others."""
         for param, _ in pending:
-            self._check_state(param, self.state.get(param, {}), RuntimeError)
+            if param.grad.layout != torch.strided and not self._rule.takes_sparse:
+                raise RuntimeError(
+                    f"{self._rule.op} does not support sparse gradients: consider SparseAdam"
+                )
+            self._rule.check_state(param, self.state.get(param, {}))
 
     def _step_in_pytorch(self, pending: Pending, scaling: Scaling | None) -> None:
         # All state is read first, as torch does: a parameter listed twice has two first steps.
         states = [dict(self.state.get(param, {})) for param, _ in pending]
         for (param, options), state in zip(pending, states, strict=True):
+            if self._rule.required_state:  # but it counts both
+                state.update(self.state.get(param, {}))
             grad = scaling.apply(param.grad) if scaling else param.grad
             entry = self.state[param]  # beforehand, since Ctrl-C can raise in a tensor's hash
             try:

@@ -8,7 +8,7 @@ from torch import Tensor
 Group = dict[str, Any]
 
 _PLAIN_NUMBERS = frozenset({float, int})
-_FLAGS = ("nesterov", "maximize", "differentiable", "decoupled_weight_decay", "kahan")
+_FLAGS = ("nesterov", "amsgrad", "maximize", "differentiable", "decoupled_weight_decay", "kahan")
 # A schedule that ends at zero can miss it by a rounding error, as LinearLR does.
 _ROUNDING = 1e-9
 

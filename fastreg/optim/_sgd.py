@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastreg.optim._base import MultiTensorOptimizer, Rule
+from fastreg.optim._base import MultiTensorOptimizer
 from fastreg.optim._options import Group, read_amount, read_max_norm, read_proximal
+from fastreg.optim._rule import Rule
 from fastreg.reference._sgd import SgdOptions, sgd_step
 
 _OP = "fastreg.optim.SGD"
@@ -28,7 +29,7 @@ def _read_options(group: Group) -> SgdOptions:
 
 
 class SGD(MultiTensorOptimizer, torch.optim.SGD):
-    """`torch.optim.SGD` with more regularizers, as one pass over all parameters.
+    """`torch.optim.SGD` with more regularizers and clipping, as one pass over all parameters.
 
     Args:
         foreach: Ignored.
@@ -40,6 +41,8 @@ class SGD(MultiTensorOptimizer, torch.optim.SGD):
             which gives exact zeros.
         max_norm: After the step, `p.renorm_(2, 0, max_norm)` if p has two or more dimensions.
         kahan: Keep what rounding takes from a 16-bit parameter, and add it to the next step.
+        max_grad_norm: Step as if `clip_grad_norm_` had come first, and skip the step if the norm
+            is not finite. `grad_norm` then holds the norm before clipping.
     """
 
     __module__ = "fastreg.optim"
@@ -70,6 +73,7 @@ class SGD(MultiTensorOptimizer, torch.optim.SGD):
         l1_mode: str = "penalty",
         max_norm: float | None = None,
         kahan: bool = True,
+        max_grad_norm: float | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -87,6 +91,6 @@ class SGD(MultiTensorOptimizer, torch.optim.SGD):
             "max_norm": max_norm,
             "kahan": kahan,
         }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, max_grad_norm)
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")

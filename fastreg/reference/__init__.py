@@ -5,6 +5,7 @@ compute 16-bit input in float32 and round once. Their masks have the same distri
 kernels' and other bits.
 """
 
+from fastreg.reference._adamw import AdamWOptions, adamw_step
 from fastreg.reference._attention import scaled_dot_product_attention
 from fastreg.reference._augment import augment
 from fastreg.reference._batch_norm import batch_norm
@@ -12,7 +13,9 @@ from fastreg.reference._dropout import apply_mask, drop_path, dropout, dropout_w
 from fastreg.reference._sgd import SgdOptions, sgd_step
 
 __all__ = [
+    "AdamWOptions",
     "SgdOptions",
+    "adamw_step",
     "apply_mask",
     "augment",
     "batch_norm",

@@ -74,3 +74,23 @@ def _compensation(param: Tensor, state: dict[str, Any]) -> Tensor:
         return torch.zeros_like(param, dtype=torch.float32)
     saved = saved.to(param.device, torch.float32)
     return saved.where((param.float() + saved).to(param.dtype) == param, 0)
+
+
+def as_real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def with_doubles(x: Tensor) -> Tensor:
+    """On a device that has float64."""
+    return x.cpu() if x.is_mps else x
+
+
+def euclidean_norm(x: Tensor) -> Tensor:
+    """Of all elements, as a float64 that is finite whenever one can hold it."""
+    if x.layout != torch.strided:
+        x = x.to_sparse().coalesce().values()
+    x = with_doubles(as_real(x))
+    norm: Tensor = torch.linalg.vector_norm(x, dtype=torch.float64)
+    if x.dtype == torch.float64:
+        norm = norm.where(norm.isfinite(), torch.linalg.vector_norm(x * 2.0**-600) * 2.0**600)
+    return norm

@@ -89,15 +89,24 @@ def test_every_loop_over_whole_packs_moves_16_bytes_at_a_time(kernels_code, kern
         assert sorted(found, key=len) == loops, name
 
 
-def test_the_loops_of_sgd_move_16_bytes_at_a_time(kernels_code):
+@pytest.mark.parametrize("rule", ["Sgd", "AdamW"])
+def test_the_loops_of_a_step_move_16_bytes_at_a_time(kernels_code, rule):
     """For each of three dtypes, one loop steps whole packs and one scales them."""
-    without_doubles = [name for name in kernels_code if re.search("step_kernel.*Sgd.*Lb0", name)]
+    without_doubles = [
+        name for name in kernels_code if re.search(f"step_kernel.*{rule}.*Lb0", name)
+    ]
     assert len(without_doubles) == 2
     for name in without_doubles:
         assert main_loops(kernels_code[name]).count(MAPS) == 6, name
 
 
+def test_the_norm_reads_16_bytes_at_a_time(kernels_code):
+    """There is one loop over whole packs for each of three dtypes."""
+    (code,) = (code for name, code in kernels_code.items() if re.search(r"\dsquares_kernel", name))
+    assert main_loops(code).count(SUMS) == 3
+
+
 def test_the_other_loops_move_16_bytes_where_a_pack_is_whole(kernels_code):
     for name, code in kernels_code.items():
-        if "merge" not in name:
+        if not re.search("merge|count_kernel|squares_kernel", name):
             assert any(accesses >= MAPS for accesses in main_loops(code)), name

@@ -80,6 +80,23 @@ def test_sgd_takes_hundreds_of_tensors_in_a_launch(tensors, groups, count):
     assert [p[1, 1].item() for p in params] == [k % groups / 64 for k in range(tensors)]
 
 
+# For each list, one launch counts the steps and one takes them. The norm takes one for each 140
+# tensors, and one to add up.
+@pytest.mark.parametrize(
+    ("tensors", "limit", "count"), [(320, None, 2), (321, None, 4), (140, 1e3, 4), (141, 1e3, 5)]
+)
+def test_adamw_and_the_norm_take_many_tensors_in_a_launch(tensors, limit, count):
+    dtypes = [torch.float32, torch.bfloat16, torch.float64]
+    params = [torch.nn.Parameter(torch.ones(2, 2, dtype=dtypes[k % 3])) for k in range(tensors)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = fastreg.optim.AdamW(params, lr=0.25, eps=0, weight_decay=0, max_grad_norm=limit)
+    with launches(count):
+        optimizer.step()
+    assert [p[1, 1].item() for p in params] == pytest.approx([0.75] * tensors)
+    assert limit is None or optimizer.grad_norm.item() == pytest.approx(2 * tensors**0.5)
+
+
 # The forward kernel's barriers: after the pivots, before and after it adds the lanes up, the vote,
 # and after the table.
 @pytest.mark.parametrize("barrier", range(5))

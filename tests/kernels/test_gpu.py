@@ -104,6 +104,56 @@ def test_the_host_never_waits():
     assert not torch.equal(model[0].weight, before)
 
 
+def test_each_replay_of_adamw_has_its_own_bias_corrections_and_norm():
+    weight, other = (nn.Parameter(torch.ones(5000)) for _ in range(2))
+    weight.grad = torch.ones(5000)
+    lr, beta = torch.tensor(0.1), torch.tensor(0.5)
+    ours = fastreg.optim.AdamW([weight], lr, (beta, 0.75), eps=0.01, max_grad_norm=1)
+    stock = torch.optim.AdamW([other], 0.1, (0.5, 0.75), eps=0.01, foreach=False)
+
+    def follow():
+        other.grad = weight.grad.clone()
+        norm = nn.utils.clip_grad_norm_([other], 1)
+        stock.step()
+        return norm
+
+    graph, _ = capture(ours.step)  # it takes one step to warm up
+    follow()
+    for _ in range(3):
+        weight.grad.fill_(torch.inf)
+        graph.replay()
+        weight.grad.normal_()
+        graph.replay()
+        torch.testing.assert_close(ours.grad_norm.float(), follow())
+        torch.testing.assert_close(weight, other)
+        lr.mul_(0.5)
+        stock.param_groups[0]["lr"] *= 0.5
+    assert ours.state[weight]["step"] == 4
+
+
+@pytest.mark.parametrize("options", [{"momentum": 0.9}, {"amsgrad": True}], ids=["sgd", "adamw"])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_clipping_and_skipping_never_wait(options, scaled):
+    weight = nn.Parameter(torch.ones(5000))
+    kind = fastreg.optim.SGD if "momentum" in options else fastreg.optim.AdamW
+    optimizer = kind([weight], fused=True, max_grad_norm=1, **options)
+    scaler, weights = torch.amp.GradScaler(enabled=scaled), []
+    scaler.scale(weight.sum())  # makes the scale
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for slope in torch.inf, 1, torch.nan:
+            optimizer.zero_grad()
+            scaler.scale((weight * slope).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            weights.append(weight.detach().clone())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (weights[0] == 1).all()
+    assert (weights[1] < 1).all()
+    assert torch.equal(weights[1], weights[2])
+
+
 def everything(x):
     weight = nn.Parameter(torch.ones(x.size(1), device=x.device))
     y = fastreg.batch_norm(x, None, None, weight, training=True, activation="relu")
@@ -135,6 +185,16 @@ def test_one_optimizer_over_the_cpu_and_a_gpu():
         param.grad = torch.ones_like(param)
     fastreg.optim.SGD(params, lr=torch.tensor(0.25), momentum=0.9).step()
     assert [param.tolist() for param in params] == [[0.75] * 5] * 3
+
+
+def test_one_norm_over_the_cpu_and_a_gpu():
+    params = [nn.Parameter(torch.ones(3, device=device)) for device in ("cuda", "cpu", "cuda")]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = fastreg.optim.AdamW(params, max_grad_norm=1.5)
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(3)
+    assert [optimizer.state[p]["exp_avg"][0].item() for p in params] == pytest.approx([0.05] * 3)
 
 
 def test_tensors_and_generators_on_another_device_are_refused():

@@ -19,6 +19,7 @@ MAIN_LOOPS = {
     "batch_norm._gradient_sums_kernel": False,
     "batch_norm._input_gradient_kernel": True,
     "optimizer._update_kernel": True,
+    "grad_norm._squares_kernel": False,
 }
 
 

@@ -16,7 +16,16 @@ from triton.backends.compiler import GPUTarget
 import fastreg
 from fastreg._kernels import load
 from fastreg._kernels import triton as launchers
-from fastreg._kernels.triton import augment, batch_norm, channels, dropout, optimizer, tensor_table
+from fastreg._kernels.triton import (
+    augment,
+    batch_norm,
+    channels,
+    dropout,
+    grad_norm,
+    optimizer,
+    tensor_table,
+)
+from fastreg.optim._clipping import total_norm
 from tests.support import split_batch_norm
 
 kind, architecture = sys.argv[1:]
@@ -28,7 +37,7 @@ triton.runtime.driver.set_active(
         get_current_stream=lambda _: 0,
     )
 )
-for module in augment, batch_norm, channels, tensor_table:
+for module in augment, batch_norm, channels, grad_norm, tensor_table:
     module.DEVICE = "cpu"
 load.extension.use_python_backend("cpu", launchers)
 
@@ -36,6 +45,8 @@ if kind == "cuda":
     ASSEMBLY, WIDE = "ptx", [rf"{op}\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64)" for op in ("ld", "st")]
 else:
     ASSEMBLY, WIDE = "amdgcn", [rf"(global|buffer)_{op}_dwordx4" for op in ("load", "store")]
+# No kernel runs, so the norm is unset, and the host must not skip a step for it.
+fastreg.optim._base.total_norm = lambda grads: total_norm(grads).fill_(1)
 compiled = {}
 real_run = triton.JITFunction.run
 
@@ -67,6 +78,7 @@ def train(batch, width, side, p):
         weight = torch.nn.Parameter(x.detach())
         weight.grad = x.grad
         fastreg.optim.SGD([weight, bias], p, p, weight_decay=p, l1=p, max_norm=p).step()
+        fastreg.optim.AdamW([weight, bias], p, (p, p), p, max_grad_norm=p).step()
     fastreg.Augment(crop=side, hflip=p)(torch.ones(batch, 3, side, 2 * side, dtype=torch.uint8))
 
 
@@ -84,9 +96,10 @@ def corners():
         )
         y = fastreg.dropout(y, 0, activation=activation)
         fastreg.drop_path(y, 0.5).sum().backward()
-        scaled = fastreg.optim.SGD([x], max_norm=1)
-        scaled.grad_scale, scaled.found_inf = torch.ones(()), torch.zeros(())
-        scaled.step()
+        for kind in fastreg.optim.SGD, fastreg.optim.AdamW:
+            scaled = kind([x], max_norm=1, max_grad_norm=1)
+            scaled.grad_scale, scaled.found_inf = torch.ones(()), torch.zeros(())
+            scaled.step()
     split_batch_norm([x.detach(), x.detach()], [x.detach(), x.detach()])
     fastreg.Augment(dtype=torch.bfloat16)(torch.ones(2, 5, 4, 6, dtype=torch.float16))
 
@@ -99,7 +112,7 @@ recompiled = list(compiled.values())[len(main) :]
 corners()
 defined = [
     f"{module.__name__.split('.')[-1]}.{name}"
-    for module in (augment, batch_norm, dropout, optimizer)
+    for module in (augment, batch_norm, dropout, grad_norm, optimizer)
     for name in vars(module)
     if name.endswith("_kernel")
 ]

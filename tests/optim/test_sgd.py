@@ -11,59 +11,14 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from fastreg.optim import SGD
-from tests.support import DTYPES, FORMS, assert_close, in_form, unchanged
+from tests.optim.support import by_hand, parameter, tensor_lists, total, twin, untouched
+from tests.support import assert_close, in_form, unchanged
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 
-def parameter(value, grad=None):
-    param = nn.Parameter(value)
-    param.grad = torch.randn_like(value) if grad is None else torch.full_like(value, grad)
-    return param
-
-
-def twin(param, dtype=None):
-    other = nn.Parameter(param.detach().to(dtype or param.dtype, copy=True).contiguous())
-    other.grad = param.grad.to(other.dtype, copy=True)
-    return other
-
-
-def total(optimizer, param):
-    return param.detach().double() + optimizer.state.get(param, {}).get("compensation", 0)
-
-
-@torch.no_grad()
-def by_hand(stock, *, l1, l1_mode, max_norm, decoupled_weight_decay):
-    """The documented meaning of our own options, around one step of torch's SGD."""
-    (group,) = stock.param_groups
-    decay, lr = group["weight_decay"], group["lr"]
-    for p in group["params"]:
-        if l1_mode == "penalty":
-            p.grad += (-l1 if group["maximize"] else l1) * p.sign()
-        if decoupled_weight_decay:
-            p.mul_(1 - lr * decay)
-            group["weight_decay"] = 0
-    stock.step()
-    group["weight_decay"] = decay
-    for p in group["params"]:
-        if l1_mode == "proximal":
-            p.copy_(nn.functional.softshrink(p, lr * l1))
-        if max_norm is not None and p.dim() > 1:
-            p.renorm_(2, 0, max_norm)
-
-
 @given(
-    tensors=st.lists(
-        st.tuples(
-            st.lists(st.integers(0, 7), max_size=4)
-            | st.sampled_from([[90, 301], [2, 20001], [9000, 3]]),
-            st.sampled_from(DTYPES),
-            st.sampled_from(FORMS[:-1]),
-            st.sampled_from(FORMS),
-        ),
-        min_size=1,
-        max_size=4,
-    ),
+    tensors=tensor_lists,
     motion=st.sampled_from(
         [
             {},
@@ -302,17 +257,14 @@ def test_a_foreign_checkpoint_is_refused_and_changes_nothing(kind):
     weight = parameter(torch.ones(3), 1)
     optimizer = SGD([weight], lr=0.5, momentum=0.9)
     optimizer.step()
-    before = copy.deepcopy(optimizer.state_dict())
     if kind == "other shape":
         source = SGD([parameter(torch.ones(4))], momentum=0.9)
     else:
         source = getattr(torch.optim, kind)([twin(weight)])
     source.step()
-    with pytest.raises(ValueError, match=r"not from an SGD optimizer|must have shape \[3\]"):
+    refused = pytest.raises(ValueError, match=r"not from an SGD optimizer|must have shape \[3\]")
+    with untouched(optimizer), refused:
         optimizer.load_state_dict(source.state_dict())
-    after = optimizer.state_dict()
-    assert after["param_groups"] == before["param_groups"]
-    torch.testing.assert_close(after["state"], before["state"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["lr", "momentum", "weight_decay", "l1", "max_norm", "nesterov"])

@@ -3,6 +3,8 @@
 Tensors and their settings are rows of a table in device memory, which each program searches.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import triton
 import triton.language as tl
@@ -11,6 +13,7 @@ from fastreg._kernels.triton.launch import Array, block, kernel, load, narrow, s
 from fastreg._kernels.triton.tensor_table import (
     GRAD,
     NUMEL,
+    WIDTH,
     Words,
     array_at,
     by_dtype,
@@ -38,6 +41,28 @@ FIRST_STEP = column("first_step")
 MOMENTUM = column("momentum")
 DAMPENING = column("dampening")
 NESTEROV = column("nesterov")
+# AdamW's. _count_kernel fills in the two factors.
+SECOND_MOMENT = column("second_moment")
+LARGEST_MOMENT = column("largest_moment")
+STEP_COUNT = column("step_count")
+BETA1 = column("beta1")
+STORED_BETA1 = column("stored_beta1")
+BETA2 = column("beta2")
+STORED_BETA2 = column("stored_beta2")
+EPS = column("eps")
+MEAN_FACTOR = column("mean_factor")
+DEVIATION_FACTOR = column("deviation_factor")
+
+INFINITY = tl.constexpr(float("inf"))
+
+
+class Scaling(NamedTuple):
+    """That of csrc/common/optimizer.h."""
+
+    grad_scale: Array
+    found_inf: Array
+    grad_norm: Array
+    max_grad_norm: float
 
 
 @triton.jit
@@ -50,8 +75,13 @@ def _live_setting(entry: tl.tensor, VALUE: tl.constexpr, STORED: tl.constexpr) -
 
 
 @triton.jit
-def _skips(found_inf: tl.tensor) -> tl.tensor:
-    return tl.full((), 0, tl.int1) if found_inf is None else tl.load(found_inf) != 0
+def _skips(scaling: Scaling) -> tl.tensor:
+    skips = tl.full((), 0, tl.int1)
+    if scaling.found_inf is not None:
+        skips |= tl.load(scaling.found_inf) != 0
+    if scaling.grad_norm is not None:
+        skips |= (tl.load(scaling.grad_norm) < INFINITY) == 0
+    return skips
 
 
 @triton.jit
@@ -102,11 +132,92 @@ def _sgd_direction(
 
 
 @triton.jit
-def _update(
+def _load_moment(
     entry: tl.tensor,
-    grad_scale: tl.tensor,
+    COLUMN: tl.constexpr,
     i: tl.tensor,
     valid: tl.tensor,
+    T: tl.constexpr,
+    A: tl.constexpr,
+) -> tl.tensor:
+    """Beside a compensation, AdamW's moments are float32."""
+    if has(entry, COMPENSATION):
+        moment = load(array_at(entry, COLUMN, A, valid), i, valid, A)
+    else:
+        moment = load(array_at(entry, COLUMN, T, valid), i, valid, A)
+    return moment
+
+
+@triton.jit
+def _store_moment(
+    entry: tl.tensor,
+    COLUMN: tl.constexpr,
+    i: tl.tensor,
+    valid: tl.tensor,
+    moment: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    if has(entry, COMPENSATION):
+        store(array_at(entry, COLUMN, moment.dtype, valid), i, valid, moment)
+    else:
+        store(array_at(entry, COLUMN, T, valid), i, valid, moment)
+
+
+@triton.jit
+def _adamw_direction(
+    entry: tl.tensor, i: tl.tensor, valid: tl.tensor, g: tl.tensor, T: tl.constexpr
+) -> tl.tensor:
+    A: tl.constexpr = g.dtype
+    beta1 = _live_setting(entry, BETA1, STORED_BETA1)
+    beta2 = _live_setting(entry, BETA2, STORED_BETA2)
+    mean = _load_moment(entry, FIRST_MOMENT, i, valid, T, A)
+    square = _load_moment(entry, SECOND_MOMENT, i, valid, T, A)
+    mean = mean * beta1.to(A) + g * (1 - beta1).to(A)
+    square = square * beta2.to(A) + g * (1 - beta2).to(A) * g
+    _store_moment(entry, FIRST_MOMENT, i, valid, mean, T)
+    _store_moment(entry, SECOND_MOMENT, i, valid, square, T)
+    if has(entry, LARGEST_MOMENT):
+        largest = _load_moment(entry, LARGEST_MOMENT, i, valid, T, A)
+        square = tl.where(largest > square, largest, square)
+        _store_moment(entry, LARGEST_MOMENT, i, valid, square, T)
+    deviation = tl.sqrt(square) * setting(entry, DEVIATION_FACTOR).to(A)
+    return mean * setting(entry, MEAN_FACTOR).to(A) / (deviation + setting(entry, EPS).to(A))
+
+
+@triton.jit
+def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """By squaring, since Triton has no power that serves every GPU."""
+    result = tl.full((), 1, tl.float64)
+    while exponent > 0:
+        result = tl.where(exponent % 2 == 1, result * base, result)
+        base *= base
+        exponent //= 2
+    return result
+
+
+@kernel
+def _count_kernel(table: Array, scaling: Scaling) -> None:
+    """A program for each tensor. It counts the step, and notes AdamW's bias corrections."""
+    if _skips(scaling):
+        return
+    entry = table + tl.program_id(0) * WIDTH
+    counter = tl.load(entry + STEP_COUNT).to(tl.pointer_type(tl.float32))
+    count = tl.load(counter) + 1
+    tl.debug_barrier()  # each thread has read the old count
+    tl.store(counter, count)
+    mean_bias = 1 - _power(_live_setting(entry, BETA1, STORED_BETA1), count.to(tl.int64))
+    square_bias = 1 - _power(_live_setting(entry, BETA2, STORED_BETA2), count.to(tl.int64))
+    tl.store(entry + MEAN_FACTOR, (1 / mean_bias).to(tl.int64, bitcast=True))
+    tl.store(entry + DEVIATION_FACTOR, (1 / tl.sqrt(square_bias)).to(tl.int64, bitcast=True))
+
+
+@triton.jit
+def _update(
+    entry: tl.tensor,
+    scaling: Scaling,
+    i: tl.tensor,
+    valid: tl.tensor,
+    RULE: tl.constexpr,
     T: tl.constexpr,
     A: tl.constexpr,
 ) -> None:
@@ -119,15 +230,18 @@ def _update(
     value, rest = _load_weight(entry, i, valid, T, A)
     weight = value + rest
     g = load(array_at(entry, GRAD, T, valid), i, valid, A)
-    if grad_scale is not None:
-        g *= (1 / tl.load(grad_scale).to(tl.float64)).to(A)
+    if scaling.grad_scale is not None:
+        g *= (1 / tl.load(scaling.grad_scale).to(tl.float64)).to(A)
         store(array_at(entry, GRAD, T, valid), i, valid, g)
+    if scaling.grad_norm is not None:
+        divisor = tl.load(scaling.grad_norm) + tl.full((), 1e-6, tl.float64)
+        g *= tl.minimum(scaling.max_grad_norm / divisor, 1).to(A)
     g = tl.where(has(entry, MAXIMIZE), -g, g)
     if (decay != 0) & (decoupled == 0):
         g += decay * weight
     if (l1 != 0) & (proximal == 0):
         g += tl.where(weight > 0, l1, tl.where(weight < 0, -l1, 0))
-    g = _sgd_direction(entry, i, valid, g, T)
+    g = RULE(entry, i, valid, g, T)
     if (decay != 0) & decoupled:
         g += decay * weight
     rest -= lr * g
@@ -142,35 +256,36 @@ def _update(
 def _update_kernel(
     table: tl.tensor,
     count: tl.int64,
-    grad_scale: tl.tensor,
-    found_inf: tl.tensor,
+    scaling: Scaling,
+    RULE: tl.constexpr,
     T: tl.constexpr,
     A: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    if _skips(found_inf):
+    if _skips(scaling):
         return
     entry, number = find_entry(table, count)
     i, numel = number * BLOCK + tl.arange(0, BLOCK), tl.load(entry + NUMEL)
     addresses = tl.load(entry + PARAM) | tl.load(entry + GRAD)
     addresses |= tl.load(entry + FIRST_MOMENT) | tl.load(entry + COMPENSATION)
+    addresses |= tl.load(entry + SECOND_MOMENT) | tl.load(entry + LARGEST_MOMENT)
     if ((number + 1) * BLOCK <= numel) & (addresses % 16 == 0):
-        _update(entry, grad_scale, i, None, T, A)
+        _update(entry, scaling, i, None, RULE, T, A)
     else:
-        _update(entry, grad_scale, i, i < numel, T, A)
+        _update(entry, scaling, i, i < numel, RULE, T, A)
 
 
 @kernel
 def _max_norm_kernel(
     table: tl.tensor,
     count: tl.int64,
-    found_inf: tl.tensor,
+    scaling: Scaling,
     T: tl.constexpr,
     A: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    if _skips(found_inf):
+    if _skips(scaling):
         return
     entry, number = find_entry(table, count)
     if _live_setting(entry, LR, STORED_LR) == 0:
@@ -198,18 +313,27 @@ def _max_norm_kernel(
         done += COLUMNS
 
 
-def sgd_step(words: Words, grad_scale: Array, found_inf: Array) -> None:
+def sgd_step(words: Words, scaling: Scaling) -> None:
+    _step(words, scaling, rule=_sgd_direction, counts_steps=False)
+
+
+def adamw_step(words: Words, scaling: Scaling) -> None:
+    _step(words, scaling, rule=_adamw_direction, counts_steps=True)
+
+
+def _step(words: Words, scaling: Scaling, rule: Any, counts_steps: bool) -> None:
     for entries, types in by_dtype(words):
         numel = entries[:, NUMEL.value]
-        if not numel.any():
-            continue
-        size = block(1024, int(numel.max()))
+        size = block(1024, max(int(numel.max()), 1))
         grid, table = upload(entries, -(-numel // size))
-        _update_kernel[grid](table, len(entries), grad_scale, found_inf, **types, BLOCK=size)
-        _limit_rows(entries[entries[:, ROW.value] > 0], found_inf, types)
+        if counts_steps:
+            _count_kernel[(len(entries),)](table, scaling)
+        if numel.any():
+            _update_kernel[grid](table, len(entries), scaling, RULE=rule, **types, BLOCK=size)
+        _limit_rows(entries[entries[:, ROW.value] > 0], scaling, types)
 
 
-def _limit_rows(entries: np.ndarray, found_inf: Array, types: dict[str, tl.dtype]) -> None:
+def _limit_rows(entries: np.ndarray, scaling: Scaling, types: dict[str, tl.dtype]) -> None:
     if not len(entries):
         return
     row = entries[:, ROW.value]
@@ -217,4 +341,4 @@ def _limit_rows(entries: np.ndarray, found_inf: Array, types: dict[str, tl.dtype
     height = block(4, int(rows.max()))
     width = block(256, int(row.max()))
     grid, table = upload(entries, -(-rows // height))
-    _max_norm_kernel[grid](table, len(entries), found_inf, **types, ROWS=height, COLUMNS=width)
+    _max_norm_kernel[grid](table, len(entries), scaling, **types, ROWS=height, COLUMNS=width)
