@@ -50,8 +50,9 @@ struct AdamW {
       auto& [mean, square, largest] = moments;
       mean = madd(mean, splat<V>(beta1), g * intake1);
       square = madd(g * intake2, g, square * beta2);  // g * g would overflow sooner
-      if (amsgrad) largest = Math<V>::larger(largest, square);
-      const V deviation = Math<V>::sqrt(amsgrad ? largest : square);
+      V variance = square;  // choosing by `?:` would send the moments through the stack
+      if (amsgrad) variance = largest = Math<V>::larger(largest, square);
+      const V deviation = Math<V>::sqrt(variance);
       const V divisor = madd(deviation, splat<V>(deviation_factor), splat<V>(eps));
       return Math<V>::divide(mean * mean_factor, divisor);
     }

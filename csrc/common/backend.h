@@ -171,7 +171,7 @@ struct StepTensor {
   void* moments[kMaxMoments];  // likewise, or see kWideMoments; null if not in use
   float* compensation;         // null unless 16-bit with Kahan summation
   float* step_count;           // if the rule counts steps; incremented before the update
-  bool first;                  // the moments are uninitialised
+  bool first;                  // the moments are uninitialised; never if the rule counts steps
   const StepOptions* options;
 
   template <class Rule>

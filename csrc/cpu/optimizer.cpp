@@ -86,7 +86,7 @@ class Update {
       store(grad_ + i, g, n);
     }
     V moments[Rule::kMoments]{};
-    if (kCommon || !first_) {
+    if (kCommon || Rule::kCountsSteps || !first_) {
       for_each_moment([&](auto* array, int k)
                           FASTREG_LAMBDA { moments[k] = read_ahead(array, i, n); });
     }

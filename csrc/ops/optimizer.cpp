@@ -42,8 +42,9 @@ void check(const StepRule& rule, const StepParameter& p) {
 }
 
 bool same_layout(const Tensor& a, const Tensor& b) {
-  for (int64_t dim = 0; dim < a.dim(); ++dim) {
-    if (a.size(dim) != 1 && a.stride(dim) != b.stride(dim)) return false;
+  const at::IntArrayRef sizes = a.sizes(), ours = a.strides(), theirs = b.strides();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] != 1 && ours[dim] != theirs[dim]) return false;
   }
   return true;
 }
@@ -57,9 +58,8 @@ bool matches(const Tensor& t, const Tensor& dense, at::ScalarType type) {
   return t.scalar_type() == type && t.device() == dense.device() && same_layout(t, dense);
 }
 
-// `t` itself if it matches, else a copy that does.
-Tensor matched(const Tensor& t, const Tensor& dense, at::ScalarType type) {
-  return matches(t, dense, type) ? t : empty_like(dense, type).copy_(t);
+Tensor matching_copy(const Tensor& t, const Tensor& dense, at::ScalarType type) {
+  return empty_like(dense, type).copy_(t);
 }
 
 // A parameter as the kernel needs it: dense, with each max-norm row in one piece, and with its
@@ -71,8 +71,11 @@ class Staged {
       : p_(p), first_(lacks_moments(p) && !rule.counts_steps() && !may_skip) {
     const Tensor& w = p.param;
     const bool rows_apart = limits_norm(p) && w.size(0) > 1 && w.stride(0) * w.size(0) != w.numel();
-    param_ = w.is_non_overlapping_and_dense() && !rows_apart ? w : w.contiguous();
-    grad_ = matched(p.grad, param_, w.scalar_type());
+    const bool in_place = w.is_non_overlapping_and_dense() && !rows_apart;
+    param_ = in_place ? DenseInput::borrowed(w) : DenseInput::owned(w.contiguous());
+    grad_ = matches(p.grad, *param_, w.scalar_type())
+                ? DenseInput::borrowed(p.grad)
+                : DenseInput::owned(matching_copy(p.grad, *param_, w.scalar_type()));
     const bool wide = rule.wide_moments && compensates(p);
     for (int k = 0; k < p.group->moments; ++k) {
       provide(p.state[k], wide ? at::kFloat : w.scalar_type(), !first_);
@@ -82,12 +85,12 @@ class Staged {
   }
 
   StepTensor describe(bool unscales) const {
-    const int64_t numel = param_.numel();
+    const int64_t numel = param_->numel();
     StepTensor t{
         .numel = numel,
-        .row = limits_norm(p_) && numel ? numel / param_.size(0) : 0,
-        .param = output(param_),
-        .grad = unscales ? writable(grad_) : const_cast<void*>(readable(grad_)),
+        .row = limits_norm(p_) && numel ? numel / param_->size(0) : 0,
+        .param = output(*param_),
+        .grad = unscales ? writable(*grad_) : const_cast<void*>(readable(*grad_)),
         .compensation = compensates(p_) ? writable<float>(p_.state[kCompensation]) : nullptr,
         .step_count = writable<float>(p_.state[kStepCount]),
         .first = first_,
@@ -97,33 +100,33 @@ class Staged {
   }
 
   void finish(bool unscales) const {
-    if (!param_.is_same(p_.param)) p_.param.copy_(param_);
-    if (unscales && !grad_.is_same(p_.grad)) p_.grad.copy_(grad_);
+    if (!param_->is_same(p_.param)) p_.param.copy_(*param_);
+    if (unscales && !grad_->is_same(p_.grad)) p_.grad.copy_(*grad_);
     if (!p_.param.is_inference()) torch::autograd::impl::bump_version(p_.param);
   }
 
  private:
   void provide(Tensor& state, at::ScalarType type, bool zero_if_new) const {
     if (!state.defined()) {
-      state = empty_like(param_, type);
+      state = empty_like(*param_, type);
       if (zero_if_new) state.zero_();
-    } else if (!matches(state, param_, type)) {
-      state = matched(state, param_, type);
+    } else if (!matches(state, *param_, type)) {
+      state = matching_copy(state, *param_, type);
     }
   }
 
   // On the device, so that a skipped or a captured step counts right.
   void provide_count(Tensor& count) const {
     if (!count.defined()) {
-      count = allocate(param_, at::kFloat, {}).zero_();
-    } else if (count.scalar_type() != at::kFloat || count.device() != param_.device()) {
-      count = count.to(param_.device(), at::kFloat);
+      count = allocate(*param_, at::kFloat, {}).zero_();
+    } else if (count.scalar_type() != at::kFloat || count.device() != param_->device()) {
+      count = count.to(param_->device(), at::kFloat);
     }
   }
 
   StepParameter& p_;
   bool first_;
-  Tensor param_, grad_;
+  DenseInput param_, grad_;
 };
 
 // One-element tensors where a device's kernels can read them.

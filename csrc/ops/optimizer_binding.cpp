@@ -131,9 +131,10 @@ class Stepper {
         TORCH_CHECK_TYPE(THPVariable_Check(param.ptr()), rule_.name,
                          ": a parameter must be a tensor");
         const Tensor& tensor = THPVariable_Unpack(param.ptr());
-        if (!tensor.grad().defined()) continue;
+        Tensor grad = tensor.grad();  // a copy, since the Python code below could replace it
+        if (!grad.defined()) continue;
         py::handle dict = find_item(state, param);
-        StepParameter p{tensor, tensor.grad(), read_state(dict), &settings.back()};
+        StepParameter p{tensor, std::move(grad), read_state(dict), &settings.back()};
         if (!kernel_covers(rule_, p)) {
           others.append(py::make_tuple(param, options));
           continue;
