@@ -64,7 +64,6 @@ class AdamW(MultiTensorOptimizer, torch.optim.AdamW):
             is not finite. `grad_norm` then holds the norm before clipping.
     """
 
-    __module__ = "fastreg.optim"
     _rule = Rule(
         name="AdamW",
         read_options=_read_options,

@@ -45,7 +45,6 @@ class SGD(MultiTensorOptimizer, torch.optim.SGD):
             is not finite. `grad_norm` then holds the norm before clipping.
     """
 
-    __module__ = "fastreg.optim"
     _rule = Rule(
         name="SGD",
         read_options=_read_options,

@@ -41,5 +41,7 @@ def test_sgd():
     weight = torch.nn.Parameter(torch.ones(COUNT // 1024, 1024, dtype=torch.bfloat16))
     weight.grad = torch.zeros_like(weight)
     weight.grad[-1] = -63
-    fastreg.optim.SGD([weight], lr=1, max_norm=64, kahan=False).step()
+    optimizer = fastreg.optim.SGD([weight], lr=1, max_norm=64, kahan=False, max_grad_norm=1e4)
+    optimizer.step()
+    assert optimizer.grad_norm == 63 * 32
     assert weight[-2:].unique(dim=1).tolist() == [[1], [2]]

@@ -353,6 +353,22 @@ def test_a_foreign_checkpoint_is_refused_and_changes_nothing(kind):
         optimizer.load_state_dict(checkpoint)
 
 
+def test_inside_a_compiled_function():
+    weight = nn.Parameter(torch.ones(3))
+    optimizer = AdamW([weight], lr=0.1, weight_decay=0, max_grad_norm=1)
+
+    @torch.compile(backend="eager")
+    def step():
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+
+    step()
+    step()
+    assert weight.tolist() == pytest.approx([0.8] * 3, abs=1e-6)
+    assert optimizer.grad_norm.item() == pytest.approx(3**0.5)
+
+
 def test_a_pickle_names_the_public_class():
     assert b"cfastreg.optim\nAdamW\n" in pickle.dumps(AdamW([parameter(torch.ones(1))]), protocol=2)
 
