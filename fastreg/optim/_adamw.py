@@ -65,7 +65,7 @@ class AdamW(MultiTensorOptimizer, torch.optim.AdamW):
     """
 
     _rule = Rule(
-        name="AdamW",
+        op=_OP,
         read_options=_read_options,
         own_options=("betas", "eps", "amsgrad"),
         moments=("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),

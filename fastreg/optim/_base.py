@@ -88,6 +88,7 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's. Options that the checkpoint lacks keep their values."""
         rule = self._rule
+        kind = rule.op.rpartition(".")[2]
         loaded: dict[str, Any] = {}
 
         def complete(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +96,7 @@ class MultiTensorOptimizer(torch.optim.Optimizer):
             for k, (ours, saved) in enumerate(zip(self.param_groups, groups, strict=False)):
                 if missing := [name for name in rule.own_options if name not in saved]:
                     raise ValueError(
-                        f"{rule.op}: the checkpoint is not from an {rule.name} optimizer: "
+                        f"{rule.op}: the checkpoint is not from an {kind} optimizer: "
                         f"its group {k} has no {' and no '.join(missing)}"
                     )
                 groups[k] = {

@@ -14,7 +14,7 @@ from fastreg.reference._step import is_compensated
 class Rule(NamedTuple):
     """What sets one optimizer apart."""
 
-    name: str
+    op: str  # the class's public path, for errors
     read_options: Callable[[Group], Any]  # checks them too, since schedulers and users change them
     own_options: tuple[str, ...]  # a checkpoint without these is another kind of optimizer's
     moments: tuple[str, ...]  # the state that has the parameter's shape
@@ -23,10 +23,6 @@ class Rule(NamedTuple):
     required_state: tuple[str, ...] = ()  # a parameter has all of it, or none
     wide_moments: bool = False  # they are float32 beside a compensation
     takes_sparse: bool = True
-
-    @property
-    def op(self) -> str:
-        return f"fastreg.optim.{self.name}"
 
     def float32_state(self, param: Tensor, group: Group) -> tuple[str, ...]:
         wide = self.wide_moments and is_compensated(param, group.get("kahan", True))

@@ -46,7 +46,7 @@ class SGD(MultiTensorOptimizer, torch.optim.SGD):
     """
 
     _rule = Rule(
-        name="SGD",
+        op=_OP,
         read_options=_read_options,
         own_options=("momentum", "dampening"),
         moments=("momentum_buffer",),
