@@ -254,8 +254,8 @@ def _update(
 
 @kernel
 def _update_kernel(
-    table: tl.tensor,
-    count: tl.int64,
+    table: Array,
+    count: int,
     scaling: Scaling,
     RULE: tl.constexpr,
     T: tl.constexpr,
@@ -277,8 +277,8 @@ def _update_kernel(
 
 @kernel
 def _max_norm_kernel(
-    table: tl.tensor,
-    count: tl.int64,
+    table: Array,
+    count: int,
     scaling: Scaling,
     T: tl.constexpr,
     A: tl.constexpr,
