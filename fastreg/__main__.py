@@ -94,14 +94,14 @@ def _cases(device: str) -> Iterator[tuple[str, float, Call, Sequence[Call]]]:
     weights = [
         torch.randn(shape, device=device) * 0.05 for shape in [(256, 784), (256,), (10, 256), (10,)]
     ]
-    extras: dict[str, Any]
-    for kind, name, extras in (
+    steps: list[tuple[str, str, dict[str, Any]]] = [
         ("SGD", "momentum + L2", {}),
         ("SGD", "L1 + max-norm too", {"l1": 1e-3, "max_norm": 1.0}),
         # Adam's first step hides a gradient's size, unless eps is of that size too.
         ("AdamW", "weight decay", {"eps": 1e-2}),
         ("AdamW", "clipping too", {"eps": 1e-2, "max_grad_norm": 1.0}),
-    ):
+    ]
+    for kind, name, extras in steps:
         step = partial(_workloads.optimizer_step, kind, weights, **extras)
         ours = step(ours=True)
         error = _error(ours(), step(ours=False)())
