@@ -46,7 +46,8 @@ struct Rgb {
   // Through HSV and back, with the hue in sixths of a turn. `sixths` is in [0, 6].
   FASTREG_INLINE Rgb rotated(float sixths) const {
     using M = Math<V>;
-    const V most = M::larger(b, M::larger(g, r)), chroma = most - M::smaller(M::smaller(r, g), b);
+    const V most = M::larger(b, M::larger(g, r));
+    const V chroma = most - M::smaller(M::smaller(r, g), b);
     const V lean = where(r == most, g - b, where(g == most, b - r, r - g));
     const V sector = where(r == most, V{}, where(g == most, splat<V>(2), splat<V>(4)));
     V hue = sector + lean / where(chroma > 0, chroma, splat<V>(1)) + sixths;

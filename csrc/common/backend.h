@@ -113,7 +113,7 @@ struct DropoutBackward {
 // For a batch that is spread over ranks, each direction is two calls around a collective. A row is
 // [3, C]: a count and, forward, the mean and the biased variance, or, backward, the sums of g and
 // g * d.
-struct Pool {
+struct CrossRankStatistics {
   // The first call sums over x into this row, and writes no array of x's size.
   double* own = nullptr;
   // The second takes no sums. Forward it gets every rank's row, and backward their total.
@@ -136,7 +136,7 @@ struct BatchNorm {
   Activation activation;
   Mask mask;
   DropPath path;
-  Pool pool;
+  CrossRankStatistics cross_rank;
 };
 
 struct BatchNormForward : BatchNorm {

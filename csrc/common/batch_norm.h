@@ -41,11 +41,12 @@ struct Moments {
   FASTREG_INLINE bool pivot_was_poor() const { return excess * excess > 16 * variance; }
 };
 
-// One channel's part of a row that ranks exchange; see Pool in backend.h.
-struct PoolEntry {
+// One channel's part of a row that ranks exchange; see CrossRankStatistics in backend.h.
+struct CrossRankEntry {
   double count, first, second;
 
-  static FASTREG_INLINE PoolEntry at(const double* rows, int64_t rank, int64_t size, int64_t c) {
+  static FASTREG_INLINE CrossRankEntry at(const double* rows, int64_t rank, int64_t size,
+                                          int64_t c) {
     const double* const row = rows + 3 * rank * size + c;
     return {row[0], row[size], row[2 * size]};
   }
@@ -55,17 +56,19 @@ struct PoolEntry {
   }
 
   // The count, mean and variance of all ranks' batches together.
-  static FASTREG_INLINE PoolEntry merged(const double* rows, int64_t ranks, int64_t size,
-                                         int64_t c) {
-    double count = 0, sum = 0, spread = 0;
+  static FASTREG_INLINE CrossRankEntry merged(const double* rows, int64_t ranks, int64_t size,
+                                              int64_t c) {
+    double count = 0;
+    double sum = 0;
+    double spread = 0;
     for (int64_t rank = 0; rank < ranks; ++rank) {
-      const PoolEntry e = at(rows, rank, size, c);
+      const CrossRankEntry e = at(rows, rank, size, c);
       count += e.count, sum += e.count * e.first;
     }
     if (count == 0) return {};
     const double mean = sum / count;
     for (int64_t rank = 0; rank < ranks; ++rank) {
-      const PoolEntry e = at(rows, rank, size, c);
+      const CrossRankEntry e = at(rows, rank, size, c);
       spread += e.count * (e.second + (e.first - mean) * (e.first - mean));
     }
     return {count, mean, spread / count};

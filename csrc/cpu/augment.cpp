@@ -17,8 +17,10 @@ void for_each_row(const Band& a, Box box, F f) {
   if (!(box.top < box.bottom && box.left < box.right)) return;
   const auto column = [&](float at) { return whole(std::ceil(at), 0, a.width); };
   const auto row = [&](float at) { return whole(std::ceil(at), a.top, a.top + a.height) - a.top; };
-  const int64_t left = column(box.left), length = column(box.right) - left;
-  const int64_t top = row(box.top), bottom = row(box.bottom);
+  const int64_t left = column(box.left);
+  const int64_t length = column(box.right) - left;
+  const int64_t top = row(box.top);
+  const int64_t bottom = row(box.bottom);
   for (int64_t c = 0; c < a.channels; ++c) {
     for (int64_t y = top; y < bottom; ++y) f(c, y * a.width + left, length);
   }
@@ -62,7 +64,8 @@ void mix(const Band& a, const Draw& d, const Picture& own, const Picture& partne
 // `last` is the image before which this thread stops.
 template <class T>
 void normalize(const Band& a, int64_t image, const Picture& picture, int64_t last) {
-  const int64_t pixels = a.height * a.width, plane = a.full_height * a.width;
+  const int64_t pixels = a.height * a.width;
+  const int64_t plane = a.full_height * a.width;
   const int64_t start = image * a.channels * plane + a.top * a.width * (a.interleaved ? 3 : 1);
   const auto reader = [&]<class V>(int64_t c, V) FASTREG_LAMBDA {
     return [x = picture[c], mean = a.mean[c], scale = 1 / a.std[c]](int64_t i)
@@ -81,10 +84,14 @@ void normalize(const Band& a, int64_t image, const Picture& picture, int64_t las
   if (a.interleaved) {
     using V = Vec<float>;
     constexpr int W = kLanes<float>;
-    const auto red = reader(0, V{}), green = reader(1, V{}), blue = reader(2, V{});
+    const auto red = reader(0, V{});
+    const auto green = reader(1, V{});
+    const auto blue = reader(2, V{});
     const auto put = writer(V{}, start + 3 * pixels);
     for (int64_t i = 0, at = start; i < pixels; i += W, at += 3 * W) {
-      const V r = red(i), g = green(i), b = blue(i);
+      const V r = red(i);
+      const V g = green(i);
+      const V b = blue(i);
       put(at, interleave<0>(r, g, b));
       put(at + W, interleave<1>(r, g, b));
       put(at + 2 * W, interleave<2>(r, g, b));
@@ -132,7 +139,8 @@ int64_t band_height(const Augment& a) {
 }  // namespace
 
 void augment(const Augment& a, Context&) {
-  const int64_t height = band_height(a), bands = ceil_div(a.height, height);
+  const int64_t height = band_height(a);
+  const int64_t bands = ceil_div(a.height, height);
   const int64_t grain = std::max<int64_t>(kGrain / (a.channels * height * a.width), 1);
   // One band of all images after another, so that each image's partner is the one just done.
   parallel_for(bands * a.count, grain, [&](int64_t begin, int64_t end) {

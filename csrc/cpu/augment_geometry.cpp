@@ -48,8 +48,10 @@ struct Window {
   Window(const Band& a, const Draw& draw) {
     const int64_t top = whole(draw.top, -a.full_height, a.source_height) + a.top;
     const int64_t left = whole(draw.left, -a.width, a.source_width);
-    const int64_t y0 = std::max<int64_t>(-top, 0), y1 = std::min(a.height, a.source_height - top);
-    const int64_t x0 = std::max<int64_t>(-left, 0), x1 = std::min(a.width, a.source_width - left);
+    const int64_t y0 = std::max<int64_t>(-top, 0);
+    const int64_t y1 = std::min(a.height, a.source_height - top);
+    const int64_t x0 = std::max<int64_t>(-left, 0);
+    const int64_t x1 = std::min(a.width, a.source_width - left);
     const bool flip = draw.flip != 0;
     rows = y1 - y0;
     length = x1 - x0;
@@ -65,17 +67,21 @@ struct Window {
 template <class T, bool kInterleaved, bool kNearEnd, bool kFlip>
 void crop(const Band& a, int64_t image, const Picture& to) {
   const Window w(a, a.draws[image]);
-  const int64_t width = a.width, pixels = a.height * width;
+  const int64_t width = a.width;
+  const int64_t pixels = a.height * width;
   if (w.rows <= 0 || w.length <= 0) {
     for (int64_t c = 0; c < a.channels; ++c) std::fill_n(to[c], pixels, 0.f);
     return;
   }
-  const int64_t plane = a.source_height * a.source_width, source_width = a.source_width;
+  const int64_t plane = a.source_height * a.source_width;
+  const int64_t source_width = a.source_width;
   const T* const source = static_cast<const T*>(a.images.data) + image * a.channels * plane;
   const int64_t left_in_batch = (a.count - image) * a.channels * plane;
-  const int64_t end = w.first + (w.rows - 1) * width + w.length, last = (w.length - 1) / W * W;
+  const int64_t end = w.first + (w.rows - 1) * width + w.length;
+  const int64_t last = (w.length - 1) / W * W;
   const Flags<V> last_lanes = lane_numbers<Flags<V>>() < static_cast<int32_t>(w.length - last);
-  constexpr int kStep = kInterleaved ? 3 : 1, kDirection = kFlip ? -1 : 1;
+  constexpr int kStep = kInterleaved ? 3 : 1;
+  constexpr int kDirection = kFlip ? -1 : 1;
 
   for (int64_t c = 0; c < a.channels; c += kStep) {
     float* const planes[3] = {to[c], to[c + kStep / 2], to[c + kStep - 1]};
@@ -83,7 +89,8 @@ void crop(const Band& a, int64_t image, const Picture& to) {
       std::fill(planes[k], planes[k] + w.first, 0.f);
       std::fill(planes[k] + end, planes[k] + pixels, 0.f);
     }
-    int64_t from = c * plane + w.from * kStep, at = kFlip ? end - W : w.first;
+    int64_t from = c * plane + w.from * kStep;
+    int64_t at = kFlip ? end - W : w.first;
     const auto put = [&](int channel, int64_t x, V v) FASTREG_LAMBDA {
       store(planes[channel] + at + kDirection * x, kFlip ? pick<W - 1, -1>(v, v) : v);
     };
@@ -149,12 +156,17 @@ void Geometry::apply(int64_t image, const Picture& to) {
 // then one load. A border of zeros around them saves all tests for the edge.
 void Geometry::warp(const Draw& draw, const Picture& picture) {
   using Pixel = Vec<float, 4>;
-  const int64_t height = a_.height, width = a_.width, pitch = width + 3, origin = pitch + 1;
+  const int64_t height = a_.height;
+  const int64_t width = a_.width;
+  const int64_t pitch = width + 3;
+  const int64_t origin = pitch + 1;
   if (!pixels_) pixels_.reset(new Pixel[(height + 3) * pitch]());
   Pixel* const pixels = pixels_.get() + origin;
   const double angle = draw.angle * std::numbers::pi / 180;
-  const float cos = std::cos(angle) / draw.scale, sin = std::sin(angle) / draw.scale;
-  const float centre_x = (width - 1) / 2.f, centre_y = (height - 1) / 2.f;
+  const float cos = std::cos(angle) / draw.scale;
+  const float sin = std::sin(angle) / draw.scale;
+  const float centre_x = (width - 1) / 2.f;
+  const float centre_y = (height - 1) / 2.f;
 
   for (int64_t first = 0; first < a_.channels; first += 4) {
     const int count = std::min<int64_t>(a_.channels - first, 4);
@@ -202,7 +214,8 @@ void Geometry::warp(const Draw& draw, const Picture& picture) {
           Pixel block[4];
           FASTREG_UNROLL
           for (int k = 0; k < 4; ++k) {
-            const Pixel *above = pixels + offsets[l + k], *below = above + pitch;
+            const Pixel* above = pixels + offsets[l + k];
+            const Pixel* below = above + pitch;
             const Pixel upper = above[0] + (above[1] - above[0]) * rights[l + k];
             const Pixel lower = below[0] + (below[1] - below[0]) * rights[l + k];
             block[k] = upper + (lower - upper) * downs[l + k];

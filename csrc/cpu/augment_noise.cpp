@@ -41,8 +41,10 @@ FASTREG_INLINE V sine(V t) {
 }  // namespace
 
 void add_noise(const Band& a, int64_t image, const Picture& picture) {
-  constexpr int kStep = kBatch * kLanes<uint32_t>, kBlock = 8 * kStep;
-  const int64_t pixels = a.height * a.width, before = (image * a.full_height + a.top) * a.width;
+  constexpr int kStep = kBatch * kLanes<uint32_t>;
+  constexpr int kBlock = 8 * kStep;
+  const int64_t pixels = a.height * a.width;
+  const int64_t before = (image * a.full_height + a.top) * a.width;
   const V sigma = splat<V>(a.draws[image].noise);
   const auto add = [sigma](float* x, V z)
                        FASTREG_LAMBDA { store(x, unit(madd(z, sigma, load(x)))); };

@@ -34,7 +34,9 @@ struct Saved {
 template <class A>
 void normalize_rows(const BatchNorm& a, const Group& group, const Saved<A> saved,
                     const Table<A>& table) {
-  A *const mean = table[kMean], *const scale = table[kScale], *const shift = table[kShift];
+  A* const mean = table[kMean];
+  A* const scale = table[kScale];
+  A* const shift = table[kShift];
   read(a.weight, group.first, group.channels, scale, A(1));
   read(a.bias, group.first, group.channels, shift, A(0));
   for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
@@ -46,10 +48,10 @@ void normalize_rows(const BatchNorm& a, const Group& group, const Saved<A> saved
 }
 
 inline void share_sums(const BatchNorm& a, const Group& group, const Scratch<double>& sums) {
-  if (!a.pool.own) return;
+  if (!a.cross_rank.own) return;
   for (int64_t c = 0; c < group.channels; ++c) {
-    PoolEntry{double(a.numel / a.channels.size), sums[0][c], sums[1][c]}.put(
-        a.pool.own, a.channels.size, group.first + c);
+    CrossRankEntry{double(a.numel / a.channels.size), sums[0][c], sums[1][c]}.put(
+        a.cross_rank.own, a.channels.size, group.first + c);
   }
 }
 

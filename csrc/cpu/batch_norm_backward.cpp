@@ -12,8 +12,10 @@ void gradient_rows(const BatchNormBackward& a, const Group& group, const double*
   const Saved<A> saved(a, group);
   const double share = 1 / count;
   const Scratch<A> memory(2, group.channels);
-  A *const weight = memory[0], *const bias = memory[1];
-  A *const slope = table[kSlope], *const offset = table[kOffset];
+  A* const weight = memory[0];
+  A* const bias = memory[1];
+  A* const slope = table[kSlope];
+  A* const offset = table[kOffset];
 
   read(a.weight, group.first, group.channels, weight, A(1));
   for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
@@ -32,8 +34,10 @@ template <class T, class E, class A>
 void input_gradient(const BatchNormBackward& a, const Group& group, const Table<A>& table,
                     E epilogue, Array from, Array to_residual) {
   using V = Lanes<A>;
-  const auto *x = static_cast<const T*>(a.x.data), *grad_y = static_cast<const T*>(from.data);
-  const int64_t near = group.near(sizeof(T)), far = group.far(sizeof(T));
+  const auto* x = static_cast<const T*>(a.x.data);
+  const auto* grad_y = static_cast<const T*>(from.data);
+  const int64_t near = group.near(sizeof(T));
+  const int64_t far = group.far(sizeof(T));
   const Output<T> grad_x(a.grad_x, a.numel, Stream::Training, grad_y, near);
   const Output<T> grad_residual(to_residual, a.numel, Stream::Training, nullptr, near);
   table.spread(kSlope, kOffset + 1);
@@ -54,9 +58,11 @@ template <class T, bool kStores, class E>
 auto first_pass(const BatchNormBackward& a, const Group& group, E epilogue, bool keeps_g) {
   using A = Arithmetic<T>;
   using V = Lanes<A>;
-  const auto *x = static_cast<const T*>(a.x.data), *grad_y = static_cast<const T*>(a.grad_y.data);
+  const auto* x = static_cast<const T*>(a.x.data);
+  const auto* grad_y = static_cast<const T*>(a.grad_y.data);
   const int64_t near = group.near(sizeof(T));
-  const bool stores = keeps_g || !a.training, needs_x = a.needs_sums() || a.activation.kind;
+  const bool stores = keeps_g || !a.training;
+  const bool needs_x = a.needs_sums() || a.activation.kind;
   const Output<T> grad_x(stores ? a.grad_x : Array{}, a.numel,
                          keeps_g ? Stream::Never : Stream::Training, nullptr, near);
   const Output<T> grad_residual(stores ? a.grad_residual : Array{}, a.numel, Stream::Training,
@@ -83,7 +89,7 @@ void backward(const BatchNormBackward& a, const Group& group) {
   const bool shortcut = a.mask.bits && !a.activation.kind;
   with_epilogue<T>(a, !a.grad_residual, shortcut, [&]<class E>(E epilogue) {
     const bool second_pass = a.training && a.grad_x;
-    const bool keeps_g = E::kCostly && second_pass && !a.pool.all &&
+    const bool keeps_g = E::kCostly && second_pass && !a.cross_rank.all &&
                          a.activation.kind != Activation::LeakyRelu &&
                          a.activation.kind != Activation::Hardswish;
     const auto storing = first_pass<T, true>(a, group, epilogue, keeps_g);
@@ -92,8 +98,8 @@ void backward(const BatchNormBackward& a, const Group& group) {
         return for_each_tile(group, [&](Tile tile) { map_tile<3>(group, tile, table, storing); });
       }
     }
-    if (a.pool.all) {
-      const double* const row = a.pool.all + group.first;
+    if (a.cross_rank.all) {
+      const double* const row = a.cross_rank.all + group.first;
       gradient_rows(a, group, row + a.channels.size, row + 2 * a.channels.size, *row, table);
     } else {
       // Only a shortcut's loop gains from being compiled a second time without its stores.

@@ -6,12 +6,16 @@ namespace {
 
 template <class T>
 void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots) {
-  const int64_t inner = group.inner, row = a.channels.size * inner, rows = a.numel / row;
+  const int64_t inner = group.inner;
+  const int64_t row = a.channels.size * inner;
+  const int64_t rows = a.numel / row;
   const auto sample = [&](int k) {
     return static_cast<const T*>(a.x.data) + group.first * inner +
            sample_offset(k, rows, row, inner);
   };
-  const T *x0 = sample(0), *x1 = sample(1), *x2 = sample(2);
+  const T* x0 = sample(0);
+  const T* x1 = sample(1);
+  const T* x2 = sample(2);
   if (inner == 1) {
     return for_each_vector<Wide<T>>(0, group.channels, [=](int64_t c, int n) FASTREG_LAMBDA {
       store(pivots + c, median(load(x0 + c, n), load(x1 + c, n), load(x2 + c, n)), n);
@@ -26,11 +30,13 @@ void choose_pivots(const BatchNorm& a, const Group& group, Arithmetic<T>* pivots
 template <class R>
 void move_averages(const BatchNormForward& a, const Group& group, const Scratch<double>& batch,
                    double momentum, R* mean, R* variance) {
-  const double *const batch_mean = batch[0], *const batch_variance = batch[1];
+  const double* const batch_mean = batch[0];
+  const double* const batch_variance = batch[1];
   const R largest_mean = largest_finite(a.running_mean.dtype);
   const R largest_variance = largest_finite(a.running_var.dtype);
   for_each_scalar(group.channels, [=](int64_t c) FASTREG_LAMBDA {
-    const R old_mean = mean[c], old_variance = variance[c];
+    const R old_mean = mean[c];
+    const R old_variance = variance[c];
     const R new_mean = moving_average(old_mean, batch_mean[c], momentum);
     const R new_variance = moving_average(old_variance, batch_variance[c], momentum);
     const bool mean_fits = is_storable(new_mean, largest_mean);
@@ -54,7 +60,8 @@ void update_running_as(const BatchNormForward& a, const Group& group, const Scra
 
 void update_running(const BatchNormForward& a, const Group& group, const Scratch<double>& batch,
                     double momentum) {
-  const Array mean = a.running_mean, variance = a.running_var;
+  const Array mean = a.running_mean;
+  const Array variance = a.running_var;
   if (!mean) return;
   if (mean.dtype == DType::Float32 && variance.dtype == DType::Float32) {
     move_averages(a, group, batch, momentum, static_cast<float*>(mean.data) + group.first,
@@ -69,8 +76,10 @@ void update_running(const BatchNormForward& a, const Group& group, const Scratch
 template <class T, class A>
 void batch_statistics(const BatchNormForward& a, const Group& group, const Saved<A> saved,
                       const Table<A>& table, double momentum) {
-  const double count = a.numel / a.channels.size, share = 1 / count, eps = a.eps;
-  const double unbiased = a.pool.own ? 1 : count / (count - 1);
+  const double count = a.numel / a.channels.size;
+  const double share = 1 / count;
+  const double eps = a.eps;
+  const double unbiased = a.cross_rank.own ? 1 : count / (count - 1);
   const auto body = [x = static_cast<const T*>(a.x.data), near = group.near(sizeof(T))](
                         int64_t i, int n, const Coefficients<A, 1>& k) FASTREG_LAMBDA {
     prefetch(x, i + near);
@@ -82,7 +91,8 @@ void batch_statistics(const BatchNormForward& a, const Group& group, const Saved
     std::copy_n(saved.mean_high, group.channels, table[kMean]);
     table.spread(kMean, kMean + 1);
     const Scratch<double> sums = sum_channels<1, 2>(group, table, body);
-    double *const first = sums[0], *const second = sums[1];
+    double* const first = sums[0];
+    double* const second = sums[1];
     const int64_t poor = count_scalars(group.channels, [=](int64_t c) FASTREG_LAMBDA {
       const Moments m = Moments::around(saved.mean_high[c], first[c] * share, second[c] * share);
       saved.set(c, Statistics<A>::of(m, eps));
@@ -101,9 +111,10 @@ template <class A>
 void pooled_statistics(const BatchNormForward& a, const Group& group, const Saved<A> saved,
                        double momentum) {
   const Scratch<double> batch(2, group.channels);
-  PoolEntry all{};
+  CrossRankEntry all{};
   for (int64_t c = 0; c < group.channels; ++c) {
-    all = PoolEntry::merged(a.pool.all, a.pool.ranks, a.channels.size, group.first + c);
+    all = CrossRankEntry::merged(a.cross_rank.all, a.cross_rank.ranks, a.channels.size,
+                                 group.first + c);
     saved.set(c, Statistics<A>::of({all.first, 0, all.second}, a.eps));
     batch[0][c] = all.first;
     batch[1][c] = all.second * (all.count / (all.count - 1));
@@ -114,7 +125,8 @@ void pooled_statistics(const BatchNormForward& a, const Group& group, const Save
 template <class A>
 void running_statistics(const BatchNormForward& a, const Group& group, const Saved<A> saved) {
   const Scratch<double> running(2, group.channels);
-  double *const mean = running[0], *const variance = running[1];
+  double* const mean = running[0];
+  double* const variance = running[1];
   const double eps = a.eps;
   read(a.running_mean, group.first, group.channels, mean);
   read(a.running_var, group.first, group.channels, variance);
@@ -127,15 +139,16 @@ template <class T>
 void forward(const BatchNormForward& a, const Group& group, double momentum) {
   using A = Arithmetic<T>;
   const auto* x = static_cast<const T*>(a.x.data);
-  const int64_t near = group.near(sizeof(T)), far = a.training ? group.far(sizeof(T)) : near;
+  const int64_t near = group.near(sizeof(T));
+  const int64_t far = a.training ? group.far(sizeof(T)) : near;
   const Output<T> y(a.y, a.numel, a.training ? Stream::Training : Stream::Inference, x, near);
   const Table<A> table(group, a.statistics ? 3 : 6);
   const Saved<A> saved = a.statistics ? Saved<A>(a, group) : Saved<A>(table[3], table.pitch());
-  if (a.pool.all) {
+  if (a.cross_rank.all) {
     pooled_statistics(a, group, saved, momentum);
   } else if (a.training) {
     batch_statistics<T>(a, group, saved, table, momentum);
-    if (a.pool.own) return;
+    if (a.cross_rank.own) return;
   } else {
     running_statistics(a, group, saved);
   }
@@ -168,9 +181,9 @@ void batch_norm_forward(const BatchNormForward& a, Context&) {
     for_each_tile(a.numel, kGrain,
                   [&](Tile tile) { draw_mask(a.mask, tile.begin, tile.begin + tile.length); });
   }
-  if (a.batches && !a.pool.all) ++*a.batches;
+  if (a.batches && !a.cross_rank.all) ++*a.batches;
   const double momentum = a.cumulative ? 1.0 / *a.batches : a.momentum;
-  const Plan work = plan(a, a.training && !a.pool.all);
+  const Plan work = plan(a, a.training && !a.cross_rank.all);
   Types::with(a.x.dtype, [&]<class T>(T) {
     work.for_each_group([&](const Group& g) { forward<T>(a, g, momentum); });
   });

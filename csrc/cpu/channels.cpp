@@ -48,7 +48,8 @@ void add_planes(const A* columns, int64_t size, int64_t inner, double* totals) {
 
 Plan::Plan(int64_t numel, Axis channels, Needs needs)
     : numel_(numel), channels_(channels), needs_(needs) {
-  const int64_t inner = channels.stride, row = channels.size * inner;
+  const int64_t inner = channels.stride;
+  const int64_t row = channels.size * inner;
   rows_ = numel / row;
   planar_ = is_planar(inner) && (inner > kSmallPlane || rows_ < 16 || rows_ > kFewRows);
   const int64_t run = std::max(planar_ ? kMinPlaneRun : kMinColumnRun,
@@ -73,8 +74,10 @@ Plan::Plan(int64_t numel, Axis channels, Needs needs)
 
 Group Plan::group(int64_t index) const {
   if (group_size_ == channels_.size) return whole(numel_, channels_, needs_);
-  const int64_t inner = channels_.stride, first = index * group_size_;
-  const int64_t count = std::min(group_size_, channels_.size - first), run = count * inner;
+  const int64_t inner = channels_.stride;
+  const int64_t first = index * group_size_;
+  const int64_t count = std::min(group_size_, channels_.size - first);
+  const int64_t run = count * inner;
   const Tile tile{first * inner, run, rows_, channels_.size * inner};
   return {.first = first,
           .channels = count,
@@ -114,7 +117,8 @@ Group Plan::whole(int64_t numel, Axis channels, Needs needs) {
 template <class A>
 void Table<A>::spread(int first, int last) const {
   if (group_.planar) return;
-  const int64_t inner = group_.inner, length = group_.period + kWidth<A>;
+  const int64_t inner = group_.inner;
+  const int64_t length = group_.period + kWidth<A>;
   const Scratch<A> values(inner > 1, group_.channels);
   for (int j = first; j < last; ++j) {
     A* const row = (*this)[j];
@@ -142,7 +146,8 @@ ColumnSums<A>::ColumnSums(const Group& group, int count, double* totals, int64_t
 
 template <class A>
 void ColumnSums<A>::flush() {
-  const int64_t inner = group_.inner, row = group_.channels * inner;
+  const int64_t inner = group_.inner;
+  const int64_t row = group_.channels * inner;
   const int64_t length = group_.period + kWidth<A>;
   for (int s = 0; s < count_; ++s) {
     double* const totals = totals_ + s * totals_pitch_;

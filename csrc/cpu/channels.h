@@ -143,8 +143,11 @@ __attribute__((noinline)) void walk_planes(const Group& group, const Tile tile,
   constexpr int W = kWidth<A>;
   Body body = original;
   const A* const values = table[0];
-  const int64_t pitch = table.pitch(), inner = group.inner, channels = group.channels;
-  const int64_t phase = group.phase(tile), first = phase ? phase / inner : 0;
+  const int64_t pitch = table.pitch();
+  const int64_t inner = group.inner;
+  const int64_t channels = group.channels;
+  const int64_t phase = group.phase(tile);
+  const int64_t first = phase ? phase / inner : 0;
   Terms<A, S> sum{};
   const auto flush = [&](int64_t c) FASTREG_LAMBDA {
     repeat<S>([&](int s) FASTREG_LAMBDA {
@@ -154,12 +157,14 @@ __attribute__((noinline)) void walk_planes(const Group& group, const Tile tile,
   };
 
   for (int64_t run = 0; run < tile.count; ++run) {
-    int64_t i = tile.begin + run * tile.stride, c = first;
+    int64_t i = tile.begin + run * tile.stride;
+    int64_t c = first;
     const int64_t end = i + tile.length;
     for (int64_t edge = i - phase + (first + 1) * inner; i < end; edge += inner) {
       const auto k =
           each<K, V>([&](int j) FASTREG_LAMBDA { return splat<V>(values[j * pitch + c]); });
-      const int64_t stop = std::min(edge, end), next = c + 1 < channels ? c + 1 : 0;
+      const int64_t stop = std::min(edge, end);
+      const int64_t next = c + 1 < channels ? c + 1 : 0;
       while (true) {
         const int64_t pause = S > 0 ? std::min(stop, i + kChain * W) : stop;
         for (; i + W <= pause; i += W) {
@@ -170,7 +175,8 @@ __attribute__((noinline)) void walk_planes(const Group& group, const Tile tile,
         flush(c);
       }
       if (i < stop) {  // this vector ends in the next plane, or past the run
-        const int own = stop - i, n = std::min<int64_t>(W, end - i);
+        const int own = stop - i;
+        const int n = std::min<int64_t>(W, end - i);
         const Terms<A, S> terms =
             body(i, n, each<K, V>([&](int j) FASTREG_LAMBDA {
                    return first_lanes(own, k[j], splat<V>(values[j * pitch + next]));
@@ -213,7 +219,9 @@ __attribute__((noinline)) void walk_columns(const Group& group, const Tile tile,
   Body body = original;
   const A* const values = table[0];
   A* const columns = S > 0 ? (*sums)[0] : nullptr;
-  const int64_t pitch = table.pitch(), period = group.period, phase = group.phase(tile);
+  const int64_t pitch = table.pitch();
+  const int64_t period = group.period;
+  const int64_t phase = group.phase(tile);
   // Takes the same column of several rows, `gap` apart, with one load of its coefficients and sums.
   const bool one_run = tile.count == 1;
   const int64_t gap = one_run ? period : tile.stride;
@@ -238,7 +246,9 @@ __attribute__((noinline)) void walk_columns(const Group& group, const Tile tile,
   const int64_t most = together ? group.unroll : 1;
   int chain = 0;
   for (int64_t run = 0; run < tile.count; ++run) {
-    int64_t i = tile.begin + run * tile.stride, end = i + tile.length, column = phase;
+    int64_t i = tile.begin + run * tile.stride;
+    int64_t end = i + tile.length;
+    int64_t column = phase;
     while (i + W <= end) {
       if (S > 0 && chain++ == kChain) {
         sums->flush();
@@ -299,7 +309,8 @@ void map_tile(const Group& group, Tile tile, const Table<A>& table, Body body) {
 // share, which is what an earlier pass has left in its caches.
 template <class F>
 void for_each_tile(int64_t numel, int64_t grain, const F& f) {
-  constexpr int64_t kStep = 256, kSteps = 256;
+  constexpr int64_t kStep = 256;
+  constexpr int64_t kSteps = 256;
   parallel_for(ceil_div(numel, kStep), grain / kStep, [&](int64_t begin, int64_t end) {
     for (; end > begin; end -= kSteps) {
       const int64_t start = std::max(begin, end - kSteps) * kStep;
@@ -327,7 +338,8 @@ void for_each_tile(const Group& group, const F& f) {
 template <class F>
 void for_each_strip(const Group& group, Tile tile, const F& f) {
   constexpr int64_t kLength = 1024;
-  const int64_t period = group.period, rows = tile.length / period;
+  const int64_t period = group.period;
+  const int64_t rows = tile.length / period;
   if (!group.planar && period >= 2 * kLength && period % kAlignment == 0 && rows >= 4) {
     for (int64_t done = 0; done < period; done += kLength) {
       f(Tile{tile.begin + done, std::min(kLength, period - done), rows, period});

@@ -61,12 +61,14 @@ struct Format<BFloat16> {
 #if defined(CPU_CAPABILITY_AVX512)
     // vcvtneps2bf16 flushes subnormals, and a test for them costs more than it saves.
     const __mmask16 number = _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q);
-    const __m512i raw = __m512i(bits), half = _mm512_set1_epi32(0x8000);
+    const __m512i raw = __m512i(bits);
+    const __m512i half = _mm512_set1_epi32(0x8000);
     const __mmask16 odd = _mm512_mask_test_epi32_mask(number, raw, _mm512_set1_epi32(0x10000));
     const __m512i even = _mm512_mask_add_epi32(raw, number, raw, _mm512_set1_epi32(0x7fff));
     return Words(_mm512_mask_add_epi32(even, odd, raw, half));
 #else
-    const Words number = Words(v == v), odd = bits >> 16 & 1;
+    const Words number = Words(v == v);
+    const Words odd = bits >> 16 & 1;
     return bits + ((odd + 0x7fff) & number);
 #endif
   }
@@ -109,11 +111,13 @@ struct Format<Half> {
 #if defined(CPU_CAPABILITY_AVX2)
 // Rounds in 16-bit lanes. They are in the order of AVX2's unpacking: quarters 0, 2, 1 and 3.
 FASTREG_INLINE __m256i round_in_quarters(Lanes<float> v) {
-  constexpr int64_t kUpper = 0x0f0e0b0a07060302, kLower = 0x0d0c090805040100;
+  constexpr int64_t kUpper = 0x0f0e0b0a07060302;
+  constexpr int64_t kLower = 0x0d0c090805040100;
   const __m256i apart{kUpper, kLower, kUpper, kLower};
   const __m256i a = _mm256_shuffle_epi8(__m256i(v.low), apart);
   const __m256i b = _mm256_shuffle_epi8(__m256i(v.high), apart);
-  const __m256i upper = _mm256_unpacklo_epi64(a, b), lower = _mm256_unpackhi_epi64(a, b);
+  const __m256i upper = _mm256_unpacklo_epi64(a, b);
+  const __m256i lower = _mm256_unpackhi_epi64(a, b);
   // The carry of lower + 0x7fff + odd. An average keeps it, and adds one itself.
   const auto almost_half = __m256i((Vec<uint16_t>(upper) & 1) | 0x7ffe);
   const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(lower, almost_half), 15);

@@ -105,7 +105,8 @@ struct FloatMath : VectorMath<float, V> {
   // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, to about one ulp. Zero below -87.7, Inf above 88.4.
   static FASTREG_INLINE V exp(V x) {
     x = clamp(x, splat<V>(-88), splat<V>(89));
-    const V biased = madd(x, splat<V>(1.44269504f), splat<V>(kRounder)), n = biased - kRounder;
+    const V biased = madd(x, splat<V>(1.44269504f), splat<V>(kRounder));
+    const V n = biased - kRounder;
     const V r = madd(n, splat<V>(2.12194440e-4f), madd(n, splat<V>(-0.693359375f), x));
     return power(biased) * horner(r, 0.00138144649f, 0.00836878084f, 0.0416683927f, 0.166665196f,
                                   0.49999994f, 1.f, 1.f);

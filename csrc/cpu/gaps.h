@@ -11,7 +11,8 @@ __attribute__((noinline)) void gather(const T* row, int64_t column, const Gaps g
                                       T* to) {
   const int64_t head = std::min(gaps.length - column, count);
   to = std::copy_n(row + column, head, to);
-  const int64_t rows = (count - head) / gaps.length, tail = (count - head) % gaps.length;
+  const int64_t rows = (count - head) / gaps.length;
+  const int64_t tail = (count - head) % gaps.length;
   const int64_t ahead = round_up(2 * kLeadBytes / sizeof(T), std::max<int64_t>(gaps.pitch, 1));
   const int64_t length = gaps.length;
   constexpr int64_t kChunk = 16 / sizeof(T);
@@ -36,13 +37,16 @@ __attribute__((noinline)) void gather(const T* row, int64_t column, const Gaps g
 template <class T, class F>
 void across_gaps(const T* array, Gaps gaps, Tile tile, F f) {
   if (!gaps.length) return f(tile, array);
-  constexpr int64_t kLong = 256, kBuffer = 2048;
+  constexpr int64_t kLong = 256;
+  constexpr int64_t kBuffer = 2048;
   T buffer[kBuffer];
   for (int64_t run = 0; run < tile.count; ++run) {
-    const int64_t begin = tile.begin + run * tile.stride, end = begin + tile.length;
+    const int64_t begin = tile.begin + run * tile.stride;
+    const int64_t end = begin + tile.length;
     for (int64_t i = begin, length; i < end; i += length) {
       const T* row = array + i / gaps.length * gaps.pitch;
-      const int64_t column = i % gaps.length, rest = gaps.length - column;
+      const int64_t column = i % gaps.length;
+      const int64_t rest = gaps.length - column;
       const T* piece = buffer;
       if (rest >= std::min(end - i, kLong)) {
         length = rest >= end - i ? end - i : rest / kAlignment * kAlignment;

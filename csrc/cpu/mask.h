@@ -128,7 +128,8 @@ class PathLanes {
   }
 
   const DropPath* path_;
-  int64_t begin_ = 0, end_ = 0;
+  int64_t begin_ = 0;
+  int64_t end_ = 0;
   A factor_ = 0;
 };
 

@@ -22,7 +22,8 @@ FASTREG_INLINE fastreg::Product<fastreg::cpu::Vec<uint32_t>> fastreg::multiply_w
     return (v & 0xffffffff) * b;
 #endif
   };
-  const Long even = even_lanes(Long(a)), odd = even_lanes(Long(a) >> 32);
+  const Long even = even_lanes(Long(a));
+  const Long odd = even_lanes(Long(a) >> 32);
 #if defined(CPU_CAPABILITY_AVX2)  // which would take two instructions for each shuffle below
   return {U(_mm256_blend_epi32(__m256i(even >> 32), __m256i(odd), 0xaa)), a * b};
 #else
@@ -39,7 +40,8 @@ inline constexpr int kBatch = 4;  // vectors of counters in flight
 // Fills the vectors with the outputs of the counters from `first` on, one in each lane.
 FASTREG_INLINE void draw_words(Key key, uint64_t first, Words<Vec<uint32_t>> (&words)[kBatch]) {
   using U = Vec<uint32_t>;
-  const uint32_t low = first, high = first >> 32;
+  const uint32_t low = first;
+  const uint32_t high = first >> 32;
   FASTREG_UNROLL
   for (int b = 0; b < kBatch; ++b) {
     const U own = lane_numbers<U>() + b * kLanes<uint32_t> + low;

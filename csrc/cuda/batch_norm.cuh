@@ -170,7 +170,7 @@ void run(const char* name, void (*kernel)(Arguments, Rest...), const Arguments& 
   if (!needs.sums) return start({.apply = true});
 
   const Device& device = current_device();
-  const int reread = a.pool.own ? 0 : plan.steps;
+  const int reread = a.cross_rank.own ? 0 : plan.steps;
   const int kept = std::clamp((device.shared_bytes - kFixed) / needs.step_bytes, 0, reread);
   if (plan.parts == 1 && !needs.barrier) return start({.sum = true, .apply = true, .kept = kept});
 

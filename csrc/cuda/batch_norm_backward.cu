@@ -15,9 +15,10 @@ template <class T>
 FASTREG_DEVICE void record(const BatchNormBackward& a, const Block<T>& b) {
   const Plan& plan = b.plan;
   const int64_t c = b.tile.channel();
-  const PoolEntry sums =
-      a.pool.all ? PoolEntry::at(a.pool.all, 0, plan.channels, c)
-                 : PoolEntry{double(plan.rows * plan.inner), b.own_total(0), b.own_total(1)};
+  const CrossRankEntry sums =
+      a.cross_rank.all
+          ? CrossRankEntry::at(a.cross_rank.all, 0, plan.channels, c)
+          : CrossRankEntry{double(plan.rows * plan.inner), b.own_total(0), b.own_total(1)};
   const auto g = ChannelGradient<Arithmetic<T>>::of(b.own_statistics(), b.own(kScale), sums.first,
                                                     sums.second, a.training ? 1 / sums.count : 0);
   b.own(kSlope) = g.slope;
@@ -25,7 +26,7 @@ FASTREG_DEVICE void record(const BatchNormBackward& a, const Block<T>& b) {
   if (b.tile.part != 0) return;
   write(a.grad_weight, c, g.weight);
   write(a.grad_bias, c, g.bias);
-  if (a.pool.own) sums.put(a.pool.own, plan.channels, c);
+  if (a.cross_rank.own) sums.put(a.cross_rank.own, plan.channels, c);
 }
 
 template <class T, class S>
@@ -116,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, kResident<T>)
 
 template <class T>
 void backward(const BatchNormBackward& a, Context& context) {
-  const Needs needs{.sums = a.needs_sums() && !a.pool.all,
+  const Needs needs{.sums = a.needs_sums() && !a.cross_rank.all,
                     .barrier = false,
                     .step_bytes = Stash<T, 2>::kStepBytes};
   const Plan plan(a.numel, a.channels, {.sums = needs.sums, .resident = kResident<T>});

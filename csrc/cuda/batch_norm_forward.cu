@@ -64,9 +64,9 @@ FASTREG_DEVICE void sum_moments(const Block<T>& b, Walk& walk, double pivot) {
 template <class T>
 FASTREG_DEVICE Moments settle(const BatchNormForward& a, const Block<T>& b, double pivot,
                               double& count) {
-  if (a.pool.all) {
-    const PoolEntry all =
-        PoolEntry::merged(a.pool.all, a.pool.ranks, b.plan.channels, b.tile.channel());
+  if (a.cross_rank.all) {
+    const CrossRankEntry all = CrossRankEntry::merged(a.cross_rank.all, a.cross_rank.ranks,
+                                                      b.plan.channels, b.tile.channel());
     count = all.count;
     return {all.first, 0, all.second};
   }
@@ -94,7 +94,8 @@ FASTREG_DEVICE Statistics<Arithmetic<T>> record(const BatchNormForward& a, const
     affine[c] = b.own(kWeight);
     affine[b.plan.channels + c] = b.own(kBias);
   }
-  if (a.pool.own) PoolEntry{count, m.mean(), m.variance}.put(a.pool.own, b.plan.channels, c);
+  if (a.cross_rank.own)
+    CrossRankEntry{count, m.mean(), m.variance}.put(a.cross_rank.own, b.plan.channels, c);
   if (a.training && count > 1) {
     const double momentum = a.cumulative ? 1.0 / *a.batches : a.momentum;
     const double unbiased = m.variance * (count / (count - 1));
@@ -166,7 +167,7 @@ __global__ void __launch_bounds__(kThreads, kResident<T>)
 template <class T>
 void forward(const BatchNormForward& a, Context& context) {
   const Needs needs{
-      .sums = a.training && !a.pool.all,
+      .sums = a.training && !a.cross_rank.all,
       .barrier = a.cumulative,  // the average reads the counter that the first stage increments
       .step_bytes = Stash<T, 1>::kStepBytes};
   const Plan plan(a.numel, a.channels, {.sums = needs.sums, .resident = kResident<T>});

@@ -41,6 +41,12 @@ const Device& current_device() {
 
 using namespace fastreg::cuda;
 
-const fastreg::Backend fastreg_backend{dropout_forward,     dropout_backward, batch_norm_forward,
-                                       batch_norm_backward, sgd_step,         adamw_step,
-                                       grad_norm,           nullptr};
+const fastreg::Backend fastreg_backend{
+    .dropout_forward = dropout_forward,
+    .dropout_backward = dropout_backward,
+    .batch_norm_forward = batch_norm_forward,
+    .batch_norm_backward = batch_norm_backward,
+    .sgd_step = sgd_step,
+    .adamw_step = adamw_step,
+    .grad_norm = grad_norm,
+};

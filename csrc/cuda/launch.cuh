@@ -49,8 +49,8 @@ void launch(const char* name, void (*kernel)(Parameters...), Grid grid, Context&
   together.id = cudaLaunchAttributeCooperative;
   together.val.cooperative = 1;
   cudaLaunchConfig_t config{};
-  config.gridDim.x = grid.blocks, config.gridDim.y = config.gridDim.z = 1;
-  config.blockDim.x = kThreads, config.blockDim.y = config.blockDim.z = 1;
+  config.gridDim = {static_cast<unsigned>(grid.blocks), 1, 1};
+  config.blockDim = {kThreads, 1, 1};
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(context.stream);
   config.attrs = &together;

@@ -61,7 +61,7 @@ struct Inputs {
         path(contiguous(path)) {}
 
   BatchNorm describe(const Layout& layout, const Epilogue& e, bool training, Array statistics,
-                     Mask mask, Pool pool) const {
+                     Mask mask, CrossRankStatistics cross_rank) const {
     return {.numel = x->numel(),
             .channels = layout.axis(1),
             .training = training,
@@ -73,7 +73,7 @@ struct Inputs {
             .activation = e.activation,
             .mask = mask,
             .path = e.drop_path({kName, *x}, layout, *path),
-            .pool = pool};
+            .cross_rank = cross_rank};
   }
 };
 
@@ -102,7 +102,7 @@ int64_t* counter(const MaybeTensor& batches) {
   return has(batches) && !in_backward() ? writable<int64_t>(*batches) : nullptr;
 }
 
-// Counts the batch, and returns this rank's row of the forward pass; see Pool.
+// Counts the batch, and returns this rank's row of the forward pass; see CrossRankStatistics.
 Tensor moments(const Tensor& x, const MaybeTensor& batches, at::IntArrayRef dim_order) {
   const Epilogue e{.dim_order = at::DimVector(dim_order)};
   const Check check{kName, x};
@@ -120,7 +120,7 @@ Tensor moments(const Tensor& x, const MaybeTensor& batches, at::IntArrayRef dim_
                          .channels = layout.axis(1),
                          .training = true,
                          .x = input(*dense_x),
-                         .pool = {.own = writable<double>(own)}}};
+                         .cross_rank = {.own = writable<double>(own)}}};
   call.batches = counter(batches);
   call.eps = 1;
   Launcher(x.device()).run(&Backend::batch_norm_forward, call);
@@ -178,8 +178,8 @@ std::tuple<Tensor, Tensor, Tensor> forward(
   const DenseInput dense_key = contiguous(key);
   const DenseInput rows = contiguous(pooled);
   const Mask mask = e.forward_mask(check, bits, *dense_key, gate);
-  const Pool pool{.all = readable<double>(*rows), .ranks = ranks.expect_int()};
-  BatchNormForward call{inputs.describe(layout, e, training, output(statistics), mask, pool)};
+  const CrossRankStatistics cross_rank{.all = readable<double>(*rows), .ranks = ranks.expect_int()};
+  BatchNormForward call{inputs.describe(layout, e, training, output(statistics), mask, cross_rank)};
   call.running_mean = updates ? output(*dense_mean) : input(*dense_mean);
   call.running_var = updates ? output(*dense_variance) : input(*dense_variance);
   call.batches = counter(batches);
@@ -236,10 +236,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   const DenseInput total = contiguous(pooled);
   const DenseInput dense_statistics = contiguous(statistics);
   const DenseInput bits = contiguous(mask);
-  const Pool pool =
-      kShares ? Pool{writable<double>(first)} : Pool{nullptr, readable<double>(*total)};
-  BatchNorm shared = inputs.describe(layout, e, training || kShares || has(pooled),
-                                     input(*dense_statistics), e.backward_mask(check, *bits), pool);
+  const CrossRankStatistics cross_rank =
+      kShares ? CrossRankStatistics{writable<double>(first)}
+              : CrossRankStatistics{nullptr, readable<double>(*total)};
+  BatchNorm shared =
+      inputs.describe(layout, e, training || kShares || has(pooled), input(*dense_statistics),
+                      e.backward_mask(check, *bits), cross_rank);
   shared.activation = e.recomputed_activation(has(mask));
   if (has_affine(statistics)) {
     shared.weight = from_row(*dense_statistics, kWeightRow);

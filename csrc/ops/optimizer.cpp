@@ -42,7 +42,9 @@ void check(const StepRule& rule, const StepParameter& p) {
 }
 
 bool same_layout(const Tensor& a, const Tensor& b) {
-  const at::IntArrayRef sizes = a.sizes(), ours = a.strides(), theirs = b.strides();
+  const at::IntArrayRef sizes = a.sizes();
+  const at::IntArrayRef ours = a.strides();
+  const at::IntArrayRef theirs = b.strides();
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     if (sizes[dim] != 1 && ours[dim] != theirs[dim]) return false;
   }

@@ -84,8 +84,9 @@ py::object norm(const BatchNorm& a) {
 }
 
 py::object ranks(const BatchNorm& a) {
-  return record("Ranks", {"own"_a = pointer(a.pool.own, "float64"),
-                          "all"_a = pointer(a.pool.all, "float64"), "size"_a = a.pool.ranks});
+  return record("Ranks",
+                {"own"_a = pointer(a.cross_rank.own, "float64"),
+                 "all"_a = pointer(a.cross_rank.all, "float64"), "size"_a = a.cross_rank.ranks});
 }
 
 void batch_norm_forward(const BatchNormForward& a, Context&) {

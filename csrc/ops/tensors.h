@@ -215,7 +215,8 @@ class Layout {
   Axis axis(int64_t dim) const { return {x_.size(dim), strides_[dim].expect_int()}; }
 
   bool holds(const Tensor& t) const {
-    const at::IntArrayRef sizes = t.sizes(), strides = t.strides();
+    const at::IntArrayRef sizes = t.sizes();
+    const at::IntArrayRef strides = t.strides();
     if (sizes != x_.sizes()) return false;
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       if (sizes[dim] != 1 && strides[dim] != strides_[dim].expect_int()) return false;
@@ -251,7 +252,8 @@ class Layout {
   // Whether `t` has the two innermost dimensions the other way round, and each fills a strip.
   bool is_transposed(const Tensor& t) const {
     if (order_.size() < 2 || t.sizes() != x_.sizes()) return false;
-    const int64_t inner = order_.back(), outer = order_[order_.size() - 2];
+    const int64_t inner = order_.back();
+    const int64_t outer = order_[order_.size() - 2];
     return t.stride(outer) == 1 && std::min(t.size(inner), t.size(outer)) >= kTransposeStrip;
   }
 

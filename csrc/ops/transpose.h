@@ -55,7 +55,8 @@ struct Transposition {
   }
 
   FASTREG_INLINE void copy(int64_t rows, int64_t columns) const {
-    const int64_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
+    const int64_t whole_rows = rows / 4 * 4;
+    const int64_t whole_columns = columns / 4 * 4;
     for (int64_t begin = 0; begin < whole_columns; begin += kTransposeStrip) {
       const int64_t end = std::min(begin + kTransposeStrip, whole_columns);
       for (int64_t row = 0; row < whole_rows; row += 4) {
