@@ -17,15 +17,15 @@ class Forward {
         keep_scale_(keep_scale(a.p)),
         multiplier_(a.query.dtype, a.allows_onednn),
         keys_(a, a.key, a.head_size, plan.head_size, multiplier_,
-              {.columns = true, .once = a.group * plan.blocks == 1}),
+              {.columns = true, .once = plan.thin || a.group * plan.blocks == 1}),
         values_(a, a.value, a.value_size, plan.value_size, multiplier_,
-                {.rows = true, .once = a.group * plan.blocks == 1}),
-        block_(a, /*row_step=*/4),
+                {.rows = true, .once = plan.thin || a.group * plan.blocks == 1}),
+        block_(a, plan, multiplier_, /*row_step=*/4),
         scores_(plan, block_.most_rows()),
         rows_(1, block_.most_rows() * std::max(plan.head_size, plan.value_size)) {}
 
   void run(int64_t head, int64_t part) {
-    block_.for_each(plan_, head, part, [&] { run_block(); });
+    block_.for_each(head, part, [&] { run_block(); });
   }
 
  private:
@@ -33,22 +33,14 @@ class Forward {
     const Block<A>& b = block_;
     const Matrix<A> query{rows_[0], b.rows, plan_.head_size, plan_.head_size};
     read_window(b.window(a_.query, a_.head_size), query);
-    multiplier_.left(query);
-    for (const Tile tile : b.tiles) {
-      multiplier_.multiply(query, keys_.columns(b.head, tile.index), scores_.tile(tile, b.rows),
-                           /*adds=*/false);
-    }
+    b.multiply(query, keys_, scores_);
 
     A factors[kQueries];
     for (int64_t row = 0; row < b.queries; ++row) factors[row] = weigh(row);
     b.clear_unseen(scores_);
 
     const Matrix<A> out{rows_[0], b.rows, plan_.value_size, plan_.value_size};
-    if (b.tiles.empty()) out.clear();
-    for (const Tile& tile : b.tiles) {
-      multiplier_.multiply(multiplier_.left(scores_.tile(tile, b.rows)),
-                           values_.rows(b.head, tile.index), out, /*adds=*/&tile != &b.tiles[0]);
-    }
+    b.combine(scores_, values_, out, /*spare=*/scores_.row(0, 0));
     write_window(out, factors, /*factor_stride=*/1, b.window(a_.out, a_.value_size));
   }
 
@@ -77,8 +69,8 @@ class Forward {
   const Scratch<A> rows_;  // of the query, and then of the result
 };
 
-// The gradients of one head's keys or values, with a column for each key. In that form they are
-// summed with no tile of scores being transposed.
+// The gradients of one head's keys or values. Unless the plan is thin they have a column for each
+// key, so that they are summed with no tile of scores being transposed.
 template <class A>
 class KeySums {
  public:
@@ -93,7 +85,9 @@ class KeySums {
         memory_(result ? copies * plan.tiles : 0, padded_size * kKeys) {}
 
   Matrix<A> tile(int64_t copy, Tile tile) const {
-    return {memory_[copy * plan_.tiles + tile.index], padded_size_, tile.keys, kKeys};
+    A* const data = memory_[copy * plan_.tiles + tile.index];
+    if (!plan_.thin) return {data, padded_size_, tile.keys, kKeys};
+    return {data, std::min(tile.keys, a_.keys - tile.index * kKeys), padded_size_, padded_size_};
   }
 
   void clear(int64_t copy) const {
@@ -113,8 +107,8 @@ class KeySums {
           for_each_scalar(total.columns, [=](int64_t c) { total[row][c] += more[row][c]; });
         }
       }
-      write_window(transposed(total, spare, padded_size_), &factor_, /*factor_stride=*/0,
-                   tile_window(a_, result_, head * a_.group, index, size_));
+      write_window(plan_.thin ? total : transposed(total, spare, padded_size_), &factor_,
+                   /*factor_stride=*/0, tile_window(a_, result_, head * a_.group, index, size_));
     }
   }
 
@@ -161,9 +155,11 @@ class Backward {
         plan_(plan),
         keep_scale_(keep_scale(a.p)),
         multiplier_(a.query.dtype, a.allows_onednn),
-        keys_(a, a.key, a.head_size, plan.head_size, multiplier_, {.rows = true, .columns = true}),
-        values_(a, a.value, a.value_size, plan.value_size, multiplier_, {.columns = true}),
-        block_(a, /*row_step=*/kMatrixStep),
+        keys_(a, a.key, a.head_size, plan.head_size, multiplier_,
+              {.rows = true, .columns = true, .once = plan.thin}),
+        values_(a, a.value, a.value_size, plan.value_size, multiplier_,
+                {.columns = true, .once = plan.thin}),
+        block_(a, plan, multiplier_, /*row_step=*/kMatrixStep),
         weights_(plan, block_.most_rows()),
         grads_(plan, block_.most_rows()),
         rows_(kRowArrays, kKeys * std::max({plan.head_size, plan.value_size, kQueries})),
@@ -174,61 +170,58 @@ class Backward {
     const int64_t copy = plan_.parts == 1 ? 0 : head * plan_.parts + part;
     sums_.keys.clear(copy);
     sums_.values.clear(copy);
-    block_.for_each(plan_, head, part, [&] { run_block(copy); });
+    block_.for_each(head, part, [&] { run_block(copy); });
     if (plan_.parts == 1) sums_.finish(head, copy, rows_[kSpare]);
   }
 
  private:
-  enum RowArray { kRows, kQueryColumns, kGradColumns, kSpare, kRowArrays };
+  enum RowArray { kRows, kQuery, kGrad, kSpare, kRowArrays };
 
   void run_block(int64_t copy) {
     const Block<A>& b = block_;
-    const Matrix<A> query_columns =
-        multiply_rows(a_.query, a_.head_size, plan_.head_size, keys_, weights_, kQueryColumns);
-    const Matrix<A> grad_columns =
-        multiply_rows(a_.grad_out, a_.value_size, plan_.value_size, values_, grads_, kGradColumns);
+    const Matrix<A> query =
+        multiply_rows(a_.query, a_.head_size, plan_.head_size, keys_, weights_, kQuery);
+    const Matrix<A> grad =
+        multiply_rows(a_.grad_out, a_.value_size, plan_.value_size, values_, grads_, kGrad);
     for (int64_t row = 0; row < b.queries; ++row) differentiate(row);
     b.clear_unseen(weights_);
     b.clear_unseen(grads_);
     if (a_.grad_mask) add_to_mask_gradient();
-
-    const Matrix<A> grad_query{rows_[kRows], b.rows, plan_.head_size, plan_.head_size};
-    if (b.tiles.empty()) grad_query.clear();
-    for (const Tile& tile : b.tiles) {
-      const Matrix<A> grad_scores = grads_.tile(tile, b.rows);
-      if (a_.grad_query) {
-        multiplier_.multiply(multiplier_.left(grad_scores, rows_[kSpare]),
-                             keys_.rows(b.head, tile.index), grad_query,
-                             /*adds=*/&tile != &b.tiles[0]);
-      }
-      if (a_.grad_key) {
-        multiplier_.multiply(query_columns, multiplier_.right(grad_scores),
-                             sums_.keys.tile(copy, tile), /*adds=*/true);
-      }
-      if (a_.grad_value) {
-        multiplier_.multiply(grad_columns, multiplier_.right(weights_.tile(tile, b.rows)),
-                             sums_.values.tile(copy, tile), /*adds=*/true);
-      }
+    if (a_.grad_query) {
+      const Matrix<A> grad_query{rows_[kRows], b.rows, plan_.head_size, plan_.head_size};
+      b.combine(grads_, keys_, grad_query, rows_[kSpare]);
+      const A scale = a_.scale;
+      write_window(grad_query, &scale, /*factor_stride=*/0, b.window(a_.grad_query, a_.head_size));
     }
-    if (!a_.grad_query) return;
-    const A scale = a_.scale;
-    write_window(grad_query, &scale, /*factor_stride=*/0, b.window(a_.grad_query, a_.head_size));
+    if (a_.grad_key) add_to_sums(grads_, query, sums_.keys, copy);
+    if (a_.grad_value) add_to_sums(weights_, grad, sums_.values, copy);
   }
 
-  // Sets `products` to the block's rows of `source` times the operands' columns. Returns those
-  // rows transposed, as a left operand.
+  // Sets `products` to the block's rows of `source` times the operands. Returns those rows as
+  // add_to_sums takes them, in the array `kept`.
   Matrix<A> multiply_rows(const Matrices& source, int64_t size, int64_t padded_size,
-                          Operands<A>& operands, const Scores<A>& products, RowArray columns_in) {
-    const Block<A>& b = block_;
-    const Matrix<A> rows{rows_[kRows], b.rows, padded_size, padded_size};
-    read_window(b.window(source, size), rows);
-    const Matrix<A> columns = multiplier_.left(transposed(rows, rows_[columns_in], kQueries));
-    multiplier_.left(rows);
-    for (const Tile tile : b.tiles) {
-      multiplier_.multiply(rows, operands.columns(b.head, tile.index), products.tile(tile, b.rows),
-                           /*adds=*/false);
+                          Operands<A>& operands, const Scores<A>& products, RowArray kept) {
+    const Matrix<A> rows{rows_[plan_.thin ? kept : kRows], block_.rows, padded_size, padded_size};
+    read_window(block_.window(source, size), rows);
+    const Matrix<A> result =
+        plan_.thin ? rows : multiplier_.left(transposed(rows, rows_[kept], kQueries));
+    block_.multiply(rows, operands, products);
+    return result;
+  }
+
+  // sums += scores^T rows. It may overwrite the scores.
+  void add_to_sums(const Scores<A>& scores, Matrix<A> rows, const KeySums<A>& sums, int64_t copy) {
+    constexpr DType kType = std::is_same_v<A, float> ? DType::Float32 : DType::Float64;
+    const Matrices source{{rows.data, kType}, {}, rows.pitch, 1};
+    for (const Tile tile : block_.tiles) {
+      const Matrix<A> part = scores.tile(tile, block_.rows);
+      if (plan_.thin) {
+        add_rows(part, /*transposes=*/true, {source, 0, rows.rows, rows.columns},
+                 sums.tile(copy, tile));
+      } else {
+        multiplier_.multiply(rows, multiplier_.right(part), sums.tile(copy, tile), /*adds=*/true);
+      }
     }
-    return columns;
   }
 
   // Turns a row of both products into the dropped weights, unscaled, and the scores' gradients.

@@ -25,13 +25,17 @@ struct Plan {
   int64_t parts;   // tasks for each of `heads`
   int64_t tiles;
   int64_t head_size, value_size;  // padded
+  // So few queries use each key that copying it would cost more than the products do, as in
+  // decoding. Keys and values are then read where they lie, and nothing is padded.
+  bool thin;
 
   Plan(const Attention& a, bool may_share_heads)
       : heads(1),
         blocks(ceil_div(a.queries, kQueries)),
         tiles(ceil_div(a.keys, kKeys)),
         head_size(round_up(std::max<int64_t>(a.head_size, 1), kMatrixStep)),
-        value_size(round_up(a.value_size, kMatrixStep)) {
+        value_size(round_up(a.value_size, kMatrixStep)),
+        thin(a.group * a.queries <= 8 && a.key.column_stride == 1 && a.value.column_stride == 1) {
     constexpr int64_t kEnoughTasks = 16;
     constexpr int64_t kFewestBlocks = 4;  // that pay for a task's copy of the keys and values
     for (const int64_t size : a.batch) heads *= size;
@@ -49,10 +53,13 @@ struct Plan {
     const int64_t work = a.group * (a.queries + kMatrixStep) * (a.keys + kMatrixStep) *
                          (head_size + value_size) / parts;
     std::atomic<int64_t> next = 0;
-    parallel_for(tasks, ceil_div(kWorthAThread, work), [&](int64_t, int64_t) {
+    const int64_t chunk = ceil_div(kWorthAThread, work);
+    parallel_for(tasks, chunk, [&](int64_t, int64_t) {
       Worker worker(arguments...);
-      for (int64_t task = next++; task < tasks; task = next++) {
-        worker.run(task / parts, task % parts);
+      for (int64_t first; (first = next.fetch_add(chunk)) < tasks;) {
+        for (int64_t task = first; task < std::min(first + chunk, tasks); ++task) {
+          worker.run(task / parts, task % parts);
+        }
       }
     });
   }
@@ -73,6 +80,12 @@ inline int64_t head_offset(const Attention& a, const Matrices& m, int64_t head, 
 inline int64_t padded_keys(int64_t keys) {
   return round_up(keys, keys <= kMatrixStep ? kMatrixStep : 2 * kMatrixStep);
 }
+
+// A tile of keys that some query of a block sees.
+struct Tile {
+  int64_t index;
+  int64_t keys;  // padded
+};
 
 // A tile of keys or values, or of their gradients, in the head of the query's `head`.
 inline Window tile_window(const Attention& a, const Matrices& m, int64_t head, int64_t tile,
@@ -111,6 +124,13 @@ class Operands {
     return {columns_[prepare(head, tile)], padded_size_, kKeys, kKeys};
   }
 
+  // The part of a tile that a block sees, where it lies.
+  Window window(int64_t head, Tile tile) const {
+    Window whole = tile_window(a_, source_, head, tile.index, size_);
+    whole.rows = std::min(whole.rows, tile.keys);
+    return whole;
+  }
+
  private:
   // Returns the tile's place.
   int64_t prepare(int64_t head, int64_t tile) {
@@ -143,12 +163,6 @@ class Operands {
   Scratch<A> rows_, columns_;
 };
 
-// A tile of keys that some query of a block sees.
-struct Tile {
-  int64_t index;
-  int64_t keys;  // padded
-};
-
 // One value for each query of a block and each key.
 template <class A>
 class Scores {
@@ -179,23 +193,25 @@ class Block {
   int64_t rows;     // padded
   std::vector<Tile> tiles;
 
-  // Rows are padded to a multiple of `row_step`.
-  Block(const Attention& a, int64_t row_step)
+  // Rows are padded to a multiple of `row_step`, unless the plan is thin.
+  Block(const Attention& a, const Plan& plan, const Multiplier<A>& multiplier, int64_t row_step)
       : a_(a),
-        row_step_(row_step),
+        plan_(plan),
+        multiplier_(multiplier),
+        row_step_(plan.thin ? 1 : row_step),
         scale_(a.scale),
         row_bytes_(ceil_div(a.keys, 8)),
         bits_(a.p > 0, std::min(a.queries, kQueries) * row_bytes_),
         bias_(bool(a.mask), a.keys + kMatrixStep) {}
 
-  int64_t most_rows() const { return padded_rows(std::min(a_.queries, kQueries)); }
+  int64_t most_rows() const { return round_up(std::min(a_.queries, kQueries), row_step_); }
 
   // Calls f() as each of a task's blocks in turn. A task takes every `parts`-th, which evens causal
   // ones out.
   template <class F>
-  void for_each(const Plan& plan, int64_t shared_head, int64_t part, F f) {
-    for (int64_t index = part; index < a_.group * plan.blocks; index += plan.parts) {
-      move_to(shared_head * a_.group + index / plan.blocks, index % plan.blocks * kQueries);
+  void for_each(int64_t shared_head, int64_t part, F f) {
+    for (int64_t index = part; index < a_.group * plan_.blocks; index += plan_.parts) {
+      move_to(shared_head * a_.group + index / plan_.blocks, index % plan_.blocks * kQueries);
       f();
     }
   }
@@ -203,6 +219,33 @@ class Block {
   // Its rows of the query, or of an array that is shaped like it.
   Window window(const Matrices& m, int64_t columns) const {
     return {m, head_offset(a_, m, head) + first * m.row_stride, queries, columns};
+  }
+
+  // products = left operands^T, for a row of `left` for each query. It may overwrite `left`.
+  void multiply(Matrix<A> left, Operands<A>& operands, const Scores<A>& products) const {
+    if (!plan_.thin) multiplier_.left(left);
+    for (const Tile tile : tiles) {
+      const Matrix<A> out = products.tile(tile, rows);
+      if (plan_.thin) {
+        dot_rows(left, operands.window(head, tile), out);
+      } else {
+        multiplier_.multiply(left, operands.columns(head, tile.index), out, /*adds=*/false);
+      }
+    }
+  }
+
+  // out = weights operands. `spare` has room for a tile, and may be the first of `weights`.
+  void combine(const Scores<A>& weights, Operands<A>& operands, Matrix<A> out, A* spare) const {
+    if (plan_.thin || tiles.empty()) out.clear();
+    for (const Tile& tile : tiles) {
+      const Matrix<A> left = weights.tile(tile, rows);
+      if (plan_.thin) {
+        add_rows(left, /*transposes=*/false, operands.window(head, tile), out);
+      } else {
+        multiplier_.multiply(multiplier_.left(left, spare), operands.rows(head, tile.index), out,
+                             /*adds=*/&tile != &tiles[0]);
+      }
+    }
   }
 
   // Calls f(tile, column, key) for each vector of a row that has a key which the query may see.
@@ -267,11 +310,6 @@ class Block {
   }
 
  private:
-  // One query alone is common in inference.
-  int64_t padded_rows(int64_t count) const {
-    return count == 1 && row_step_ < kMatrixStep ? 1 : round_up(count, row_step_);
-  }
-
   FASTREG_INLINE int64_t keys_seen(int64_t row) const {
     return a_.causal ? std::min(a_.keys, first + row + 1) : a_.keys;
   }
@@ -280,7 +318,7 @@ class Block {
     head = new_head;
     first = new_first;
     queries = std::min(kQueries, a_.queries - first);
-    rows = padded_rows(queries);
+    rows = round_up(queries, row_step_);
     if (a_.mask) mask_offset_ = window(a_.mask, a_.keys).offset;
     tiles.clear();
     const int64_t end = keys_seen(queries - 1);
@@ -353,6 +391,8 @@ class Block {
   }
 
   const Attention& a_;
+  const Plan& plan_;
+  const Multiplier<A>& multiplier_;
   int64_t row_step_;
   A scale_;
   int64_t row_bytes_;

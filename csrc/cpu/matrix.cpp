@@ -109,25 +109,38 @@ bool multiplies_bfloat16() {
   return count_scalars(kSide * kSide, [&](int64_t i) { return product.data[i] != i; }) == 0;
 }
 
-// torch exports no such kernel for doubles.
+// torch exports no such kernel for doubles. `out` has an even number of rows.
 void multiply_doubles(Matrix<double> left, Matrix<double> right, Matrix<double> out, bool adds) {
   using V = Vec<double>;
   constexpr int kVectors = kMatrixStep / kLanes<double>;
   for (int64_t c = 0; c < out.columns; c += kMatrixStep) {
-    for (int64_t row = 0; row < out.rows; ++row) {
-      V sums[kVectors];
-      V* const to = reinterpret_cast<V*>(out[row] + c);
+    for (int64_t row = 0; row < out.rows; row += 2) {
+      const auto place = [=](int j) FASTREG_LAMBDA {
+        return reinterpret_cast<V*>(out[row + j % 2] + c) + j / 2;
+      };
+      V sums[2 * kVectors];
       FASTREG_UNROLL
-      for (int j = 0; j < kVectors; ++j) sums[j] = adds ? to[j] : V{};
+      for (int j = 0; j < 2 * kVectors; ++j) sums[j] = adds ? *place(j) : V{};
       for (int64_t k = 0; k < left.columns; ++k) {
         const V* const from = reinterpret_cast<const V*>(right[k] + c);
         FASTREG_UNROLL
-        for (int j = 0; j < kVectors; ++j) sums[j] = madd(splat<V>(left[row][k]), from[j], sums[j]);
+        for (int j = 0; j < 2 * kVectors; ++j) {
+          sums[j] = madd(splat<V>(left[row + j % 2][k]), from[j / 2], sums[j]);
+        }
       }
       FASTREG_UNROLL
-      for (int j = 0; j < kVectors; ++j) to[j] = sums[j];
+      for (int j = 0; j < 2 * kVectors; ++j) *place(j) = sums[j];
     }
   }
+}
+
+// Calls f(first) with a pointer to the window's first element, if A is its arithmetic type.
+template <class A, class F>
+void with_elements(const Window& window, F f) {
+  Types::with(window.of.dtype, [&]<class T>(T) {
+    if constexpr (std::is_same_v<Arithmetic<T>, A>)
+      f(static_cast<T*>(window.of.data) + window.offset);
+  });
 }
 
 }  // namespace
@@ -143,9 +156,10 @@ void read_window(const Window& from, Matrix<A> to) {
       A* const target = to[row];
       int64_t done = 0;
       if constexpr (std::is_same_v<Arithmetic<T>, A>) {
-        for (; column_stride == 1 && done < columns; done += kWidth<A>) {
+        for (; column_stride == 1 && done < columns; done += kLanes<A>) {
+          const int n = std::min<int64_t>(columns - done, kLanes<A>);
           prefetch(source, 8 * row_stride + done);
-          store(target + done, load(source + done, std::min<int64_t>(columns - done, kWidth<A>)));
+          store(target + done, load_as<Vec<A>>(source + done, n));
         }
       }
       for (; done < columns; ++done) target[done] = static_cast<A>(source[done * column_stride]);
@@ -158,16 +172,70 @@ void read_window(const Window& from, Matrix<A> to) {
 template <class A>
 void write_window(Matrix<A> from, const A* factors, int64_t factor_stride, const Window& to) {
   const int64_t row_stride = to.of.row_stride;
-  with_type<A>(to.of.dtype, [&]<class T>(T) {
-    if constexpr (std::is_same_v<Arithmetic<T>, A>) {
-      T* target = static_cast<T*>(to.of.data) + to.offset;
-      for (int64_t row = 0; row < to.rows; ++row, target += row_stride) {
-        const A factor = factors[row * factor_stride];
-        for_each_vector<Lanes<A>>(0, to.columns, [=](int64_t c, int n) FASTREG_LAMBDA {
-          prefetch(target, 8 * row_stride + c);
-          store(target + c, load(from[row] + c) * factor, n);
+  with_elements<A>(to, [&](auto* target) {
+    for (int64_t row = 0; row < to.rows; ++row, target += row_stride) {
+      const A factor = factors[row * factor_stride];
+      for_each_vector<Vec<A>>(0, to.columns, [=](int64_t c, int n) FASTREG_LAMBDA {
+        prefetch(target, 8 * row_stride + c);
+        store(target + c, load_as<Vec<A>>(from[row] + c) * factor, n);
+      });
+    }
+  });
+}
+
+template <class A>
+void dot_rows(Matrix<A> left, const Window& right, Matrix<A> out) {
+  using V = Vec<A>;
+  const int64_t stride = right.of.row_stride;
+  const int64_t size = right.columns;
+  out.clear();
+  with_elements<A>(right, [&](const auto* source) {
+    for (int64_t k = 0; k < right.rows; ++k, source += stride) {
+      for (int64_t row = 0; row < out.rows; ++row) {
+        V sum{};
+        for_each_vector<V>(0, size, [&](int64_t c, int n) FASTREG_LAMBDA {
+          prefetch(source, 8 * stride + c);
+          sum = madd(load_as<V>(left[row] + c), load_as<V>(source + c, n), sum);
         });
+        out[row][k] = sum_lanes(sum);
       }
+    }
+  });
+}
+
+template <class A>
+void add_rows(Matrix<A> left, bool transposes, const Window& right, Matrix<A> out) {
+  using V = Vec<A>;
+  constexpr int W = kLanes<A>;
+  const int64_t stride = right.of.row_stride;
+  const int64_t terms = right.rows;
+  const int64_t size = right.columns;
+  const int64_t row_step = transposes ? 1 : left.pitch;
+  const int64_t term_step = transposes ? left.pitch : 1;
+  with_elements<A>(right, [&](const auto* source) {
+    // Adds to `vectors` vectors of a row from column c on. Each has n lanes.
+    const auto add = [=](auto vectors, int64_t row, int64_t c, int n) FASTREG_LAMBDA {
+      V sums[vectors];
+      FASTREG_UNROLL
+      for (int j = 0; j < vectors; ++j) sums[j] = load_as<V>(out[row] + c + j * W);
+      for (int64_t k = 0; k < terms; ++k) {
+        const V factor = splat<V>(left.data[row * row_step + k * term_step]);
+        FASTREG_UNROLL
+        for (int j = 0; j < vectors; ++j) {
+          const auto* const from = source + k * stride + c + j * W;
+          prefetch(from, 8 * stride);
+          sums[j] = madd(factor, load_as<V>(from, n), sums[j]);
+        }
+      }
+      FASTREG_UNROLL
+      for (int j = 0; j < vectors; ++j) store(out[row] + c + j * W, sums[j]);
+    };
+    for (int64_t row = 0; row < out.rows; ++row) {
+      int64_t c = 0;
+      for (; c + 4 * W <= size; c += 4 * W) add(std::integral_constant<int, 4>{}, row, c, W);
+      for_each_vector<V>(c, size, [&](int64_t rest, int n) FASTREG_LAMBDA {
+        add(std::integral_constant<int, 1>{}, row, rest, n);
+      });
     }
   });
 }
@@ -243,6 +311,10 @@ template void read_window(const Window&, Matrix<float>);
 template void read_window(const Window&, Matrix<double>);
 template void write_window(Matrix<float>, const float*, int64_t, const Window&);
 template void write_window(Matrix<double>, const double*, int64_t, const Window&);
+template void dot_rows(Matrix<float>, const Window&, Matrix<float>);
+template void dot_rows(Matrix<double>, const Window&, Matrix<double>);
+template void add_rows(Matrix<float>, bool, const Window&, Matrix<float>);
+template void add_rows(Matrix<double>, bool, const Window&, Matrix<double>);
 template Matrix<float> transposed(Matrix<float>, float*, int64_t);
 template Matrix<double> transposed(Matrix<double>, double*, int64_t);
 

@@ -53,6 +53,17 @@ void write_window(Matrix<A> from, const A* factors, int64_t factor_stride, const
 template <class A>
 Matrix<A> transposed(Matrix<A> from, A* to, int64_t pitch);
 
+// The next two are products with a few rows. They read `right` where it lies, which needs a column
+// stride of 1.
+
+// out = left right^T, with zeros in any further columns of `out`.
+template <class A>
+void dot_rows(Matrix<A> left, const Window& right, Matrix<A> out);
+
+// out += left right, or with `transposes` the same of left^T.
+template <class A>
+void add_rows(Matrix<A> left, bool transposes, const Window& right, Matrix<A> out);
+
 // Multiplies by oneDNN's small-matrix kernels, as torch exports them.
 //
 // Where the processor multiplies bfloat16, operands are first rounded to it, each side in a layout

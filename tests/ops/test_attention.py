@@ -95,7 +95,7 @@ def random_mask(kind, shape, dtype):
     return mask.to(dtype if kind == "own" else torch.float32)
 
 
-lengths = st.integers(1, 40) | st.sampled_from([64, 65, 128, 129, 150, 270])
+lengths = st.integers(1, 8) | st.integers(9, 40) | st.sampled_from([64, 65, 128, 129, 150, 270])
 head_sizes = st.sampled_from([1, 5, 16, 24, 32, 67])
 
 
@@ -147,6 +147,17 @@ def test_long_heads_that_threads_share(kind, dtype):
         "key bias": torch.randn(1, 600),
     }
     check(query, key, value, masks.get(kind), p=0.1, causal=kind == "causal", gqa=True)
+
+
+@all_dtypes
+@pytest.mark.parametrize(("heads", "queries"), [(1, 1), (8, 1), (2, 3)])
+def test_decoding_with_a_long_cache(heads, queries, dtype):
+    query, key, value = (
+        torch.randn(2, *shape).to(dtype)
+        for shape in ((heads, queries, 43), (1, 300, 43), (1, 300, 72))
+    )
+    mask = torch.arange(300) < torch.tensor([300, 140]).view(2, 1, 1, 1)
+    check(query, key, value, mask, p=0.1, gqa=True)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 700, 24), (3, 5, 130, 16)], ids=str)
