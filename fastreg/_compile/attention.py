@@ -69,7 +69,7 @@ def _doubt(call: Attention) -> str | None:
         return "a tensor is not a plain dense one"
     query = example(call.arguments["query"])
     if not query.is_cpu:
-        return f"torch's attention on {query.device.type} is its own to fuse"
+        return "fastreg's attention is for CPUs only"
     if not ATTENTION.serves(query):
         return f"there are no kernels for {query.dtype} on cpu"
     return _multi_head_doubt(call) if node.target is _MULTI_HEAD else _function_doubt(call)

@@ -29,7 +29,7 @@ def scaled_dot_product_attention(
     for name, tensor in given.items():
         check_tensor(_OP, name, tensor)
     device = query.device.type
-    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    casts = not query.is_meta and torch.is_autocast_enabled(device)
     if casts:
         query, key, value = (_autocast(tensor) for tensor in given.values())
         if isinstance(attn_mask, Tensor) and attn_mask.dtype != torch.float32:
