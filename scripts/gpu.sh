@@ -10,7 +10,7 @@ STAGES="build cuda bench example triton models sanitize huge bench-compile model
 # FOLDER gets log.txt, the benchmarks' rows.jsonl, and a table.md and chart.png made from those rows.
 # The Python on PATH needs torch and the packages of the test extra. MNIST names a folder for the
 # example. REHEARSE=1 checks this script without a GPU: on the emulator, the interpreter and tiny
-# CPU tensors, with a sample of the tests.
+# CPU tensors, with a sample of the tests and of the slower benchmarks.
 set -euo pipefail
 [ $# -ge 1 ] || { sed -n '2,13p' "$0"; exit 2; }
 mkdir -p "$1"
@@ -28,6 +28,7 @@ bench=(python -m bench --gpu --append --out "$out")
 sanitizer=(compute-sanitizer --error-exitcode 1 --kernel-name kns=fastreg --tool)
 sample=()
 too_slow=()
+one_case=()
 if [ -n "${REHEARSE:-}" ]; then
   cuda=emulator
   triton=interpreter
@@ -36,6 +37,7 @@ if [ -n "${REHEARSE:-}" ]; then
   sanitizer=(env -u)
   sample=(tests/nn/test_modules.py)
   too_slow=(--collect-only -q)
+  one_case=(-k "relu-c64s56-256x64x56x56-f32 or encoder") # it replaces a stage's own -k
 fi
 
 # Triton compiles a kernel for each combination of options, so its tests want many processes.
@@ -54,7 +56,7 @@ stage() {
     bench) benchmark --no-compile ;;
     example) python -m tests.backends "$cuda" examples/mlp.py --device $device --epochs 1 "${data[@]}" ;;
     triton) parallel --backends "$triton" --hypothesis-profile brief "${sample[@]}" ;;
-    models) benchmark --models --no-compile ;;
+    models) benchmark --models --no-compile "${one_case[@]}" ;;
     sanitize)
       # Without torch's allocator each tensor is an allocation of its own, whose edges are seen.
       for tool in memcheck racecheck synccheck; do
@@ -63,8 +65,10 @@ stage() {
           -k "test_matches_float64 or test_max_norm or test_the_norm_of or (test_every_plan and bfloat16)"
       done ;;
     huge) "${tests[@]}" "${too_slow[@]}" -m slow --backends "$cuda,$triton" ;;
-    bench-compile) benchmark -k "(relu- or add-) and ((nhwc and bf16) or (f32 and not nhwc))" ;;
-    models-compile) benchmark --models -k "(resnet18 or mobilenet_v2) and nhwc or encoder" ;;
+    bench-compile)
+      benchmark -k "(relu- or add-) and ((nhwc and bf16) or (f32 and not nhwc))" "${one_case[@]}" ;;
+    models-compile)
+      benchmark --models -k "(resnet18 or mobilenet_v2) and nhwc or encoder" "${one_case[@]}" ;;
     *) echo "unknown stage $1; the stages are $STAGES" && return 2 ;;
   esac
 }
